@@ -69,7 +69,7 @@ class Canary:
             self._watches = [Watch(layout, count, probe) for layout, count in at_once.items()]
         self._log.write(
             "watching",
-            pools=[_describe(layout) for layout in self._layouts],
+            pools=[_describe(layout, probe) for layout in self._layouts],
             steps=steps,
             min_batch=min_batch,
             between=between,
@@ -375,7 +375,7 @@ def _plan(layouts: list[Layout], rotate: int | None, snapshot_mb: int) -> dict[L
     return at_once
 
 
-def _describe(layout: Layout) -> dict[str, Any]:
+def _describe(layout: Layout, probe: bool) -> dict[str, Any]:
     return {
         "name": layout.name,
         "layer_count": len(layout.buffers),
@@ -385,4 +385,7 @@ def _describe(layout: Layout) -> dict[str, Any]:
         "exempt": layout.exempt,
         "sentinel_pages": layout.sentinel_pages,
         "layers": layout.layers,
+        "narrow_ranges": sum(probe and not part.can_be_probed for part in layout.ranges)
+        if layout.rule
+        else 0,
     }

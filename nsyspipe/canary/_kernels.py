@@ -100,10 +100,10 @@ def _scan(
 
 @triton.jit(do_not_specialize=["locations", "gate", "count", "first", "tick", "limit"])
 def _mark(
-    addresses, snapshot, marks, members, evidence, counters, awaited, locations, gate,
+    addresses, snapshot, marks, members, parts, evidence, counters, awaited, locations, gate,
     count, first, tick, limit,
     PAGES: tl.constexpr, PAGE_BYTES: tl.constexpr, PAGE_SLOTS: tl.constexpr, SLOT_BYTES: tl.constexpr,
-    PROBED_BYTE: tl.constexpr, RATIO: tl.constexpr, STRICT: tl.constexpr, REQUIRED: tl.constexpr,
+    PROBE: tl.constexpr, RATIO: tl.constexpr, STRICT: tl.constexpr, REQUIRED: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -124,10 +124,11 @@ def _mark(
     if REQUIRED:
         wanted = ordinary & is_due
         tl.store(awaited + rows, tl.where(wanted, slot, -1), rows < count)
-        if PROBED_BYTE >= 0:
-            member = members + slot % PAGE_SLOTS * SLOT_BYTES
+        if PROBE:
+            part = parts + 2 * tl.program_id(2)
+            member = members + slot % PAGE_SLOTS * SLOT_BYTES + tl.load(part)
             one = slot // PAGE_SLOTS * PAGE_BYTES + tl.load(member, wanted, other=0)
-            two = slot // PAGE_SLOTS * PAGE_BYTES + tl.load(member + PROBED_BYTE, wanted, other=0)
+            two = slot // PAGE_SLOTS * PAGE_BYTES + tl.load(member + tl.load(part + 1) // 2, wanted, other=0)
             position = tl.program_id(1).to(tl.int64)
             buffer = tl.load(addresses + first + position).to(tl.pointer_type(tl.uint8))
             saved = snapshot + position * PAGES * PAGE_BYTES
@@ -138,9 +139,9 @@ def _mark(
 
 @triton.jit(do_not_specialize=["first", "tick"])
 def _check_awaited(
-    addresses, snapshot, members, evidence, counters, awaited, first, tick,
+    addresses, snapshot, members, parts, evidence, counters, awaited, first, tick,
     PAGES: tl.constexpr, PAGE_BYTES: tl.constexpr, PAGE_SLOTS: tl.constexpr, SLOT_BYTES: tl.constexpr,
-    PROBED_BYTE: tl.constexpr, BLOCK: tl.constexpr,
+    PROBE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     slot = tl.load(awaited + tl.program_id(0))
     if slot >= 0:
@@ -148,22 +149,24 @@ def _check_awaited(
         page = slot // PAGE_SLOTS * PAGE_BYTES
         buffer = tl.load(addresses + first + position).to(tl.pointer_type(tl.uint8)) + page
         saved = snapshot + position * PAGES * PAGE_BYTES + page
-        member = members + slot % PAGE_SLOTS * SLOT_BYTES
+        part = parts + 2 * tl.program_id(2)
+        member, size = members + slot % PAGE_SLOTS * SLOT_BYTES + tl.load(part), tl.load(part + 1)
         differing = tl.zeros((BLOCK,), tl.int32)
         for start in range(0, SLOT_BYTES, BLOCK):
             within = start + tl.arange(0, BLOCK)
-            inside = within < SLOT_BYTES
+            inside = within < size
             places = tl.load(member + within, inside, other=0)
             untouched = tl.load(saved + places, inside, other=0)
-            if PROBED_BYTE >= 0:
-                untouched = tl.where((within == 0) | (within == PROBED_BYTE), _nudged(untouched), untouched)
+            if PROBE:
+                untouched = tl.where((within == 0) | (within == size // 2), _nudged(untouched), untouched)
             differing += (inside & (tl.load(buffer + places, inside, other=0) != untouched)).to(tl.int32)
         if tl.sum(differing, 0) > 0:
-            tl.atomic_add(counters + WRITES_SEEN, 1)
+            if tl.program_id(2) == 0:
+                tl.atomic_add(counters + WRITES_SEEN, 1)
         else:
             pair = tl.arange(0, 2)
-            if PROBED_BYTE >= 0:
-                probed = tl.load(member + pair * PROBED_BYTE)
+            if PROBE:
+                probed = tl.load(member + pair * (size // 2))
                 tl.store(buffer + probed, tl.load(saved + probed))
             _record(evidence, counters, pair == 0, tick, MISSING, position, slot, 0, 0)
 
@@ -177,33 +180,35 @@ class TritonScanner(_scanner.Scanner):
         self.snapshot_bytes = self.snapshot.view(torch.uint8)
         slot_bytes = layout.members.shape[1]
         self.slot_block = min(triton.next_power_of_2(slot_bytes), 1024)
-        self.geometry = (
-            layout.pages, layout.page_bytes, layout.page_slots, slot_bytes, self.probed_byte if probe else -1
-        )  # fmt: skip
+        self.geometry = (layout.pages, layout.page_bytes, layout.page_slots, slot_bytes, probe)
+        self.part_table = private_copy(
+            torch.tensor(self.parts or [(0, 0)], dtype=torch.int32, device="cpu"), layout.device
+        )
         self.block = min(triton.next_power_of_2(self.page_words), TILE_WORDS)
         self.rows = TILE_WORDS // self.block
         self.tiles = triton.cdiv(layout.pages, self.rows)
         self._compiled: dict[Any, Any] = {}
         # Compile now the kernel that takes a probe out, so that it cannot fail to once one is in.
         self.awaited.fill_(-1)
-        self.check_awaited(1, 0)
+        if self.parts:
+            self.check_awaited(1, 0)
 
     def _launch(
-        self, kernel: Any, variant: Any, grid: tuple[int, int], fixed: tuple[torch.Tensor, ...], *rest: Any
+        self, kernel: Any, variant: Any, grid: tuple[int, ...], fixed: tuple[torch.Tensor, ...], *rest: Any
     ) -> None:
         """Picking a kernel's variant and checking its tensors takes Triton longer than the kernel runs.
 
         So it does both once. `variant` must tell apart all that it would specialise on.
         """
         if known := self._compiled.get(variant):
-            known[0][(*grid, 1)](*known[1], *rest)
+            known[0][grid](*known[1], *rest)
         elif compiled := kernel[grid](*fixed, *rest):  # the interpreter compiles nothing
             self._compiled[variant] = compiled, [tensor.data_ptr() for tensor in fixed]
 
     def scan(self, tick: int, threshold: int) -> None:
         layout = self.layout
         self._launch(
-            _scan, "scan", (self.tiles, len(self.layers)),
+            _scan, "scan", (self.tiles, len(self.layers), 1),
             (
                 self.addresses, self.hashes, self.snapshot, self.marks, self.keys, self.owners,
                 self.evidence, self.counters,
@@ -219,15 +224,18 @@ class TritonScanner(_scanner.Scanner):
         if count := locations.numel():
             self._launch(
                 _mark, (locations.dtype, None if gate is None else gate.dtype, ratio, strict, required),
-                (-(-count // MARKED_ROWS), len(self.layers) if required else 1),
-                (self.addresses, self.snapshot_bytes, self.marks, self.members, self.evidence, self.counters),
+                (-(-count // MARKED_ROWS), *((len(self.layers), len(self.parts)) if required else (1, 1))),
+                (
+                    self.addresses, self.snapshot_bytes, self.marks, self.members, self.part_table,
+                    self.evidence, self.counters,
+                ),
                 self.awaited, locations, gate, count, self.first, tick, limit,
                 *self.geometry, ratio, strict, required, MARKED_ROWS,
             )  # fmt: skip
 
     def check_awaited(self, rows: int, tick: int) -> None:
         self._launch(
-            _check_awaited, "check", (rows, len(self.layers)),
-            (self.addresses, self.snapshot_bytes, self.members, self.evidence, self.counters),
+            _check_awaited, "check", (rows, len(self.layers), len(self.parts)),
+            (self.addresses, self.snapshot_bytes, self.members, self.part_table, self.evidence, self.counters),
             self.awaited, self.first, tick, *self.geometry, self.slot_block,
         )  # fmt: skip

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,9 @@ from ._rules import Rule
 
 MAX_PAGE_BYTES = 16 << 20
 MAX_SLOTS = 10**9
+# A write that happens to equal the probe would be undone, so a probed range must be too varied for that.
+# Values without a mantissa can be scales or flags, which often differ by just the bit that a probe flips.
+PROBED_FLOAT_BYTES, PROBED_OTHER_BYTES = 8, 32
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,11 @@ class Placed(NamedTuple):
     offset: int
     stride: int
 
+    @property
+    def can_be_probed(self) -> bool:
+        has_mantissa = self.dtype.is_floating_point and "e8m0" not in str(self.dtype)
+        return self.size >= (PROBED_FLOAT_BYTES if has_mantissa else PROBED_OTHER_BYTES)
+
 
 class Layout:
     """A pool, checked against its buffers and seen as bytes."""
@@ -73,7 +82,9 @@ class Layout:
         if self.page_slots < 1:
             raise ValueError("page_slots must be at least 1")
         row_bytes = buffer.nbytes // len(buffer)
-        self.ranges = _place(pool.ranges or [Range(buffer.dtype, buffer[0].numel())], self.page_slots)
+        by_page = buffer.dim() == 4 and buffer.shape[1] == self.page_slots  # [pages, slots, heads, dim]
+        slot = buffer[0, 0] if by_page else buffer[0]
+        self.ranges = _place(pool.ranges or [Range(buffer.dtype, slot.numel())], self.page_slots)
         used = max(part.offset + (self.page_slots - 1) * part.stride + part.size for part in self.ranges)
         self.page_bytes = pool.page_bytes or used
         if self.page_bytes < used:
@@ -106,6 +117,16 @@ class Layout:
         edges = (edge for part in self.ranges for edge in (part.size, part.offset, part.stride))
         self.word_bytes = math.gcd(4, self.alignment, self.page_bytes, *edges)
         self.word = {4: torch.int32, 2: torch.int16, 1: torch.int8}[self.word_bytes]
+
+    def awaited_parts(self, probe: bool) -> list[tuple[int, int]]:
+        """The start and size, among a slot's bytes, of each part that a due write must change."""
+        sizes = [part.size for part in self.ranges]
+        if not probe:
+            return [(0, sum(sizes))]
+        starts = accumulate(sizes, initial=0)
+        return [
+            (start, part.size) for start, part in zip(starts, self.ranges, strict=False) if part.can_be_probed
+        ]
 
     def offsets(self, slots: torch.Tensor) -> torch.Tensor:
         """The offset in a buffer of every byte of these slots, a row for each."""

@@ -11,6 +11,7 @@ Here this is done with PyTorch, for CPU tensors. `_kernels.py` has the same thre
 """
 
 from bisect import bisect_right
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -61,8 +62,8 @@ class Scanner:
         self.keys = private_copy(hash_keys(self.page_words), device)
         self.owners = private_copy(layout.owners[:: layout.word_bytes].to(torch.int32), device)
         self.members = private_copy(layout.members.to(torch.int32), device)
-        # The probe changes the first byte of a slot and this one.
-        self.probed_byte = layout.ranges[0].size // 2
+        # The probe changes the first and the middle byte of each.
+        self.parts = layout.awaited_parts(probe)
         # A page of zeros hashes to zero, so these two agree from the start.
         self.hashes = private((at_once, layout.pages), torch.int64, device).zero_()
         self.snapshot = self._on_host((at_once, layout.pages * self.page_words), layout.word)
@@ -105,13 +106,15 @@ class Scanner:
     def expect(self, rows: Rows, tick: int) -> None:
         """Mark a step's slots, and probe those that it must write."""
         count = rows.locations.numel()
+        if not self.parts:
+            rows = rows._replace(required=False)
         if count > self.awaited.numel():
             self.awaited = private((2 * count,), torch.int64, self.layout.device)
         self.mark(rows, tick, self.layout.slots, strict=True)
         self.awaited_rows = count if rows.required else 0
 
     def settle(self, tick: int) -> None:
-        """Record the awaited slots that were not written, and take the probe out of them."""
+        """Record the awaited slots with a part that was not written, and take the probe out of that."""
         rows, self.awaited_rows = self.awaited_rows, 0
         if rows:
             self.check_awaited(rows, tick)
@@ -149,22 +152,24 @@ class Scanner:
         if required:
             self.awaited[: len(slots)] = torch.where(ordinary & due, slots, -1)
         if required and self.probe:
-            places = self.layout.offsets(slots[ordinary & due])[:, [0, self.probed_byte]]
+            probed = [start + byte for start, size in self.parts for byte in (0, size // 2)]
+            places = self.layout.offsets(slots[ordinary & due])[:, probed]
             for layer, snapshot in zip(self.layers, self.snapshot.view(torch.uint8), strict=False):
                 self.layout.buffers[layer][places] = nudged(snapshot[places])
 
     def check_awaited(self, rows: int, tick: int) -> None:
         slots = self.awaited[:rows][self.awaited[:rows] >= 0]
-        places = self.layout.offsets(slots)
-        probed = [0, self.probed_byte] if self.probe else []
-        for position, layer in enumerate(self.layers):
+        offsets = self.layout.offsets(slots)
+        for (position, layer), (start, size) in product(enumerate(self.layers), self.parts):
             buffer, snapshot = self.layout.buffers[layer], self.snapshot[position].view(torch.uint8)
+            places, probed = offsets[:, start : start + size], [0, size // 2] if self.probe else []
             untouched = snapshot[places]
             untouched[:, probed] = nudged(untouched[:, probed])
             missing = (buffer[places] == untouched).all(dim=1)
             buffer[places[missing][:, probed]] = snapshot[places[missing][:, probed]]
             self._record(missing, tick, MISSING, position, slots, 0, 0)
-            self.counters[WRITES_SEEN] += (~missing).sum()
+            if start == self.parts[0][0]:
+                self.counters[WRITES_SEEN] += (~missing).sum()
 
     def _record(self, chosen: torch.Tensor, *columns: torch.Tensor | int) -> None:
         if not chosen.any():

@@ -127,6 +127,7 @@ def _limits(ranks: list[Event], absent: list[int]) -> list[str]:
     limits = [
         "corruption of any other memory: other pools, activations, weights, metadata",
         "a read from the wrong address, and a write that leaves the same bytes or is undone within the step",
+        "a due write that covers only some bytes of a range",
         "wrong indices in the batch itself, which the rules trust",
         "a race that the canary's own delay hides: check that answers were still corrupted while it watched",
     ]
@@ -145,6 +146,8 @@ def _limits(ranks: list[Event], absent: list[int]) -> list[str]:
                 limits.append(f"stray writes to {pool['name']} in layer {spans(unseen)}, never watched")
             if any(count < rank["steps"] for count in steps.values()):
                 limits.append(f"stray writes to a layer of {pool['name']} while it was not its turn")
+            if pool.get("narrow_ranges"):
+                limits.append(f"a missing write to a range of {pool['name']} that is too narrow to probe")
             if pool["exempt"]:
                 limits.append(f"writes to slot {spans(pool['exempt'])} of {pool['name']}, which is exempt")
     if not all(rank["finished"] for rank in ranks):

@@ -97,6 +97,40 @@ def test_rewriting_the_same_bytes_is_no_missing_write(cache):
         assert canary.report()["verdict"] == verdict
 
 
+@pytest.mark.parametrize("width", [1, 4, 16])
+@pytest.mark.parametrize("dtype", ["uint8", "float8_e8m0fnu"])
+def test_scales_that_equal_a_probe_are_neither_undone_nor_missing(device, dtype, width):
+    scales = torch.full((4, width), 120, dtype=torch.uint8, device=device)
+    written = scales[1].clone()
+    written[[0, width // 2]] = 121
+    with Canary([Pool("p", scales, paged(), ranges=[Range(dtype, width)])]) as canary:
+        for _ in range(2):
+            canary.replay(lambda: scales[1].copy_(written), batch(device, 1))
+            assert torch.equal(scales[1], written)
+    report = canary.report()
+    assert report["verdict"] == "clean"
+    assert "a missing write to a range of p that is too narrow to probe" in report["cannot_rule_out"]
+
+
+@pytest.mark.parametrize("skipped", [None, 1, 2])
+def test_each_wide_range_of_a_due_slot_must_be_written(device, skipped):
+    pages = torch.zeros(3, 2 * (1 + 40 + 16), dtype=torch.uint8, device=device)
+    ranges = [Range("uint8", 1), Range("float8_e4m3fn", 40), Range("bfloat16", 8)]
+    parts = [part.view(3, 2, -1)[1, 1] for part in pages.split([2, 80, 32], dim=1)]
+    with Canary([Pool("p", pages, paged(), page_slots=2, ranges=ranges)]) as canary:
+        canary.replay(lambda: [parts[one].fill_(7) for one in {0, 1, 2} - {skipped}], batch(device, 3))
+    assert found(canary, "cause", "slot") == ([("missing", 3)] if skipped else [])
+    assert [part.unique().tolist() for part in parts] == [[0 if one == skipped else 7] for one in range(3)]
+    assert skipped or canary.report()["ranks"][0]["writes"] == 1
+
+
+def test_a_cache_shaped_by_page_needs_no_ranges(device):
+    cache = torch.zeros(4, 8, 2, 4, device=device)
+    with Canary([Pool("p", cache, paged(), page_slots=8)]) as canary:
+        step(canary, cache.flatten(0, 1), 9, 20, also=lambda: cache[3, 1, 1].fill_(1))
+    assert found(canary, "cause", "page", "slot") == [("stray", 3, 25)]
+
+
 def test_a_write_that_is_allowed_but_not_required(cache):
     pool = Pool("p", cache, lambda slots: Writes(torch.tensor(slots), required=False))
     with Canary([pool]) as canary:
