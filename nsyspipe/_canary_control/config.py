@@ -100,6 +100,7 @@ _POOL = _table(
         ),
         REQUIRED,
     ),
+    part=(_number(0), None),
     ratio=(_number(1), None),
     batch=(_named(_path), {}),
     page_slots=(lambda value, key: (_path if isinstance(value, str) else _number(1))(value, key), 1),

@@ -1,6 +1,5 @@
 """Starts a server with the canary in it, and arms a running one again. They meet in the log folder."""
 
-import fcntl
 import itertools
 import json
 import os
@@ -11,10 +10,11 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nsyspipe._canary_control.logs import armings, read_report
+from nsyspipe._canary_control.logs import armings, is_locked, read_report
 from nsyspipe._errors import NsyspipeError
-from nsyspipe._files import write_text
+from nsyspipe._files import read_json_object, write_text
 from nsyspipe.canary import _agent
+from nsyspipe.canary._folder import CONFIG_NAME, LOCK_NAME
 from nsyspipe.canary._log import SCHEMA
 
 BOOT = Path(_agent.__file__).parent / "_boot"
@@ -28,7 +28,7 @@ def run_server(config: dict[str, Any], folder: Path, command: list[str]) -> NoRe
         raise NsyspipeError(f"cannot run {command[0]}: no such program. Put the server's command after `--`.")
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        (folder / _agent.LOCK_NAME).touch(0o600)
+        (folder / LOCK_NAME).touch(0o600)
     except OSError as error:
         raise NsyspipeError(
             f"cannot use {folder} for logs: {error.strerror}. Give another --logs."
@@ -37,7 +37,7 @@ def run_server(config: dict[str, Any], folder: Path, command: list[str]) -> NoRe
         raise NsyspipeError(
             f"a running server logs to {folder}. Use `nsyspipe canary arm` on it, or give another --logs."
         )
-    _write_config(config, folder)
+    _write_config(config, folder, 0)
     scripts = [Path(word).stem for word in command if word.endswith(".py")]
     for flag, module in itertools.pairwise(command):
         scripts += [module, f"{module}.__main__"] if flag == "-m" else []
@@ -66,7 +66,7 @@ def arm_again(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         raise NsyspipeError(
             f"no server that `nsyspipe canary run` started is logging to {folder}. Check --logs."
         )
-    _write_config(config, folder)
+    _write_config(config, folder, read_json_object(folder / CONFIG_NAME).get("round", 0) + 1)
     deadline = time.monotonic() + ANSWER_S
     while True:
         time.sleep(3 * _agent.POLL_S)
@@ -76,19 +76,17 @@ def arm_again(config: dict[str, Any], folder: Path) -> dict[str, Any]:
             return report
 
 
-def _write_config(config: dict[str, Any], folder: Path) -> None:
-    armed = {"schema": SCHEMA, "arming": max(armings(folder), default=0) + 1, "config": config}
-    write_text(folder / _agent.CONFIG_NAME, json.dumps(armed, indent=1), 0o600)
+def _write_config(config: dict[str, Any], folder: Path, since_start: int) -> None:
+    # Nodes agree on `round`, while the number of an arming goes on from what each one's folder held.
+    number = max(armings(folder), default=0) + 1
+    armed = {"schema": SCHEMA, "arming": number, "round": since_start, "config": config}
+    write_text(folder / CONFIG_NAME, json.dumps(armed, indent=1), 0o600)
 
 
 def _server_is_alive(folder: Path) -> bool:
     try:
-        with (folder / _agent.LOCK_NAME).open("r+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+        return is_locked(folder / LOCK_NAME)
     except (FileNotFoundError, NotADirectoryError):
-        pass
+        return False
     except OSError as error:
         raise NsyspipeError(f"cannot use {folder}: {error.strerror}.") from error
-    return False

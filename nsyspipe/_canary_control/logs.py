@@ -1,15 +1,18 @@
 """Reads canary logs."""
 
+import fcntl
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nsyspipe._canary_control.text import render
 from nsyspipe._errors import NsyspipeError
 from nsyspipe._files import read_json_object
-from nsyspipe.canary._agent import CONFIG_NAME, LOCK_NAME
+from nsyspipe.canary._folder import CONFIG_NAME, LOCK_NAME
 from nsyspipe.canary._log import BROKEN, SCHEMA
 from nsyspipe.canary._summary import Event, is_rank, summarise
 
@@ -22,7 +25,7 @@ def armings(folder: Path) -> dict[int, list[Path]]:
     """A folder's logs by the number of their arming. The latest may have none yet."""
     found: dict[int, list[Path]] = {}
     for path in sorted(folder.glob("*.jsonl")):
-        if match := re.match(r"(\d{3,9})-.*pid\d+", path.name):
+        if match := re.search(r"(?<!\d)(\d{3,9})-(rank\d+-|notice-)?pid\d+", path.name):
             found.setdefault(int(match[1]), []).append(path)
     if (folder / CONFIG_NAME).exists():
         latest = read_json_object(folder / CONFIG_NAME).get("arming")
@@ -46,16 +49,35 @@ def read_report(paths: Sequence[Path]) -> dict[str, Any]:
             earlier += [
                 {
                     "logs": str(path / f"{number:03}-*"),
-                    "verdict": _summary({path: found[number]})["verdict"],
+                    "verdict": _verdict(path, found[number], len(paths) == 1),
                 }
                 for number in sorted(found)
             ]
         else:
             files[path] = list(path.glob("*.jsonl"))
-    return _summary(files) | {"earlier": earlier}
+    return _summary(files, all(path.is_dir() for path in files)) | {"earlier": earlier}
 
 
-def _summary(files: dict[Path, list[Path]]) -> dict[str, Any]:
+def is_locked(path: Path) -> bool:
+    """Whether a process of the server holds this file."""
+    # NFS gives an exclusive lock only on a file that is open for writing.
+    with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _verdict(folder: Path, logs: list[Path], all_ranks: bool) -> str:
+    """Of an earlier arming, which must not stand in the way of the latest."""
+    try:
+        return str(_summary({folder: logs}, all_ranks)["verdict"])
+    except NsyspipeError:
+        return "unreadable"
+
+
+def _summary(files: dict[Path, list[Path]], all_ranks: bool) -> dict[str, Any]:
     """`files` holds the logs that each given path stands for."""
     logs = []
     of_ranks = set()
@@ -74,12 +96,16 @@ def _summary(files: dict[Path, list[Path]]) -> dict[str, Any]:
             of_ranks.add(real)
     folders = [given for given in files if given.is_dir()]
     silent = [str(one) for one in folders if of_ranks.isdisjoint(path.resolve() for path in files[one])]
-    return summarise(logs, all_ranks=len(folders) == len(files), silent=silent)
+    return summarise(logs, all_ranks=all_ranks, silent=silent)
 
 
 def _read(path: Path) -> list[list[Event]]:
     """A file holds several logs if it was appended to."""
     logs: list[list[Event]] = []
+    # Asked first: if no process holds the file now, what is read is all that there will be.
+    gone = True
+    with suppress(OSError):
+        gone = not (path.is_file() and is_locked(path))
     for event in _events(path):
         if event["event"] == "armed":
             if event["schema"] > SCHEMA:
@@ -96,6 +122,8 @@ def _read(path: Path) -> list[list[Event]]:
         logs[-1].append(event)
     if not logs:
         raise ValueError("it is empty")
+    for log in filter(is_rank, logs if gone else logs[:-1]):
+        log.append({"event": "gone"})
     if path.stem.endswith(BROKEN):
         logs[-1].append({"event": "error", "text": "the log could not be written to its end"})
     return logs

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from nsyspipe._text import printable, table
-from nsyspipe.canary._summary import VIOLATIONS, name, spans
+from nsyspipe.canary._summary import VIOLATIONS, absent_ranks, name, spans
 
 SHOWN_FINDINGS, SHOWN_CHANGES, SHOWN_SLOTS = 10, 4, 12
 HEADLINES = {
@@ -31,6 +31,11 @@ Report = dict[str, Any]
 def render(report: Report) -> str:
     watched = [rank for rank in report["ranks"] if rank["steps"]]
     sections = [[HEADLINES[report["verdict"]], *(f"  {problem}" for problem in report["problems"])]]
+    if report["verdict"] == "clean":
+        if absent := absent_ranks(report["ranks"]):
+            sections[0].append(f"  No log of rank {spans(absent)} was given.")
+        if not all(rank["finished"] for rank in watched):
+            sections[0].append("  The watch has not reached its last step.")
     if report["verdict"] in VIOLATIONS:
         sections += [
             _first(report["findings"][0]),

@@ -46,10 +46,13 @@ def arm(config: Config, logs: Logs = DEFAULT_LOGS) -> None:
     from nsyspipe._canary_control.launch import arm_again
     from nsyspipe._errors import NsyspipeError
     from nsyspipe._text import printable
+    from nsyspipe.canary._summary import NO_CALL
 
     ranks = (report := arm_again(read_config(config), logs))["ranks"]
     if any(rank["errors"] for rank in ranks):
         raise NsyspipeError("\n".join(["the canary switched itself off.", *report["problems"]]))
+    if not ranks and report["problems"] != [NO_CALL]:
+        raise NsyspipeError("\n".join(["no worker has taken the config.", *report["problems"]]))
     watching = sum(bool(rank["steps"]) for rank in ranks)
     print(f"Armed. Workers that have taken the config: {len(ranks)}; that have watched a step: {watching}.")
     print(printable(f"For the verdict: nsyspipe canary report {logs}"))

@@ -5,9 +5,7 @@ server's own threads, inside a hook. Nothing in here may raise into the server.
 """
 
 import atexit
-import fcntl
 import functools
-import json
 import os
 import sys
 import threading
@@ -17,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ._folder import Folder
 from ._hooks import Hook, Hooks
 from ._log import Log, explain, say
 from ._paths import holds, names
@@ -26,9 +25,6 @@ if TYPE_CHECKING:
     from ._served import ServedCanary
 
 FOLDER_VARIABLE, SCRIPTS_VARIABLE = "NSYSPIPE_CANARY_LOGS", "NSYSPIPE_CANARY_SCRIPTS"
-CONFIG_NAME = "armed.json"
-# Each process holds a shared lock on this file, which shows the commands that the server is alive.
-LOCK_NAME = "server.lock"
 POLL_S = 0.2
 NOTICE_AFTER_S = 3.0
 
@@ -36,9 +32,11 @@ NOTICE_AFTER_S = 3.0
 class Arming:
     """One config, as one process carries it out."""
 
-    def __init__(self, folder: Path, number: int, config: dict[str, Any]) -> None:
-        self.folder, self.number, self.config = folder, number, config
-        self.targets = [config["hook"], *(table["hook"] for table in config["declare"])]
+    def __init__(self, folder: Path, armed: dict[str, Any]) -> None:
+        self.folder, self.armed = folder, armed
+        self.number: int = armed["arming"]
+        self.config: dict[str, Any] = armed["config"]
+        self.targets = [self.config["hook"], *(table["hook"] for table in self.config["declare"])]
         self.canary: ServedCanary | None = None
         self.log: Log | None = None
         self.off = False
@@ -75,15 +73,13 @@ class Agent:
     _arming: Arming
 
     def __init__(self, folder: Path, scripts: list[str]) -> None:
-        self._folder = folder
+        self._folder = Folder(folder)
         self._hooks = Hooks(self._handle, self._report_hook_errors, scripts)
-        self._lock_file = os.open(folder / LOCK_NAME, os.O_RDONLY)
-        fcntl.flock(self._lock_file, fcntl.LOCK_SH)
-        self._version: tuple[int, int] | None = None
         self._follow_config()
         self._begin_process()
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self._notice_absent_hook)
+        atexit.register(self._report_hook_errors)
 
     def _begin_process(self) -> None:
         self._is_worker = False
@@ -96,7 +92,7 @@ class Agent:
         with suppress(Exception):
             # The parent's tensors stay referenced: freeing them here would call CUDA after a fork.
             self._inherited = (self._arming, self._open)
-            self._arming = Arming(self._folder, self._arming.number, self._arming.config)
+            self._arming = Arming(self._folder.path, self._arming.armed)
             self._hooks.after_fork()
             self._begin_process()
 
@@ -121,15 +117,10 @@ class Agent:
                 self._arming.fail(explain(error))
 
     def _follow_config(self) -> bool:
-        path = self._folder / CONFIG_NAME
-        status = path.stat()
-        if self._version == (status.st_ino, status.st_mtime_ns):
+        armed = self._folder.changed_config()
+        if armed is None or (hasattr(self, "_arming") and self._arming.number == armed["arming"]):
             return False
-        self._version = (status.st_ino, status.st_mtime_ns)
-        armed = json.loads(path.read_bytes())
-        if hasattr(self, "_arming") and self._arming.number == armed["arming"]:
-            return False
-        arming = Arming(self._folder, armed["arming"], armed["config"])
+        arming = Arming(self._folder.path, armed)
         for target in arming.targets:
             self._hooks[target]
         self._arming = arming
@@ -137,7 +128,7 @@ class Agent:
 
     def _report_hook_errors(self) -> None:
         for target in self._arming.targets:
-            if error := self._hooks[target].error:
+            if error := self._hooks[target].problem:
                 self._arming.fail(error)
 
     def _notice_absent_hook(self) -> None:
@@ -175,6 +166,7 @@ class Agent:
         if capturing():
             return call
         number, config = next(hook.calls), arming.config
+        hook.was_called = True
         self._declare(arming, hook, call, {})
         last = self._open
         if last and last.canary and last is not arming and hook.target in (last.targets[0], config["hook"]):
@@ -182,6 +174,7 @@ class Agent:
         if hook.target != config["hook"]:
             return call
         self._is_worker = True
+        self._report_hook_errors()
         if arming.canary and not arming.canary.active:
             arming.canary.tidy()
             return call
@@ -213,7 +206,15 @@ class Agent:
                 "the eager comparison needs a hook that the server was started with: "
                 "only then do the ranks agree on the number of a step"
             )
-        return ServedCanary(arming.config, scope, log, f"arming{arming.number}")
+        canary = ServedCanary(arming.config, scope, log, f"round{arming.armed.get('round', arming.number)}")
+        for table in arming.config["declare"]:
+            announcer = self._hooks[table["hook"]]
+            if table["steps"] and (
+                announcer.was_called or (announcer.installed and not announcer.saw_every_call)
+            ):
+                # A transfer that was announced before the watch may still land, and where is not known.
+                canary.declare_from(table | {"slots": None, "pages": None}, scope)
+        return canary
 
     def _declare(
         self, arming: Arming, hook: Hook, call: "functools.partial[Any]", returned: dict[str, Any]

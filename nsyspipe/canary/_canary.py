@@ -84,7 +84,7 @@ class Canary:
         self._stream: torch.cuda.Stream | None = None
         self._follow_stream()
         self._timer = Timer(self._ledger.gpu_ms)
-        self._watching, self._failed, self._ended = True, False, False
+        self._watching, self._failed, self._ended, self._in_step = True, False, False, False
         # This keeps the pinned memory alive while kernels may use it. Unlike atexit, it runs in workers too.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
@@ -173,6 +173,9 @@ class Canary:
             return replay()
         try:
             result = replay()
+        except (KeyboardInterrupt, SystemExit):
+            self._guarded(self._stop)
+            raise
         except BaseException as error:
             self._fail(f"step {number} raised {type(error).__name__}")
             raise
@@ -228,10 +231,12 @@ class Canary:
             self._count_unwatched(number)
             return None
 
+        self._ledger.begin_step()
+        self._in_step = True
         if not self._between:
             self._declare(None, None, None, 0)
         step = Step(number, size, self._unwatched, tick)
-        step.gap_checked = self._watched > 0 and any(watch.forgiven_until < tick for watch in self._watches)
+        step.gap_checked = self._watched > 0 and all(watch.forgiven_until < tick for watch in self._watches)
         turn, within_turn = divmod(self._watched, self._rotate_every)
         for watch in self._watches:
             step.layers_before.append(watch.scanner.layers)
@@ -253,6 +258,7 @@ class Canary:
     def _finish(self, step: Step, comparison: Comparison | None, result: Any) -> None:
         self._timer.stamp()
         for watch in self._watches:
+            step.forgiven.append(step.tick + 1 <= watch.forgiven_until)
             watch.scanner.settle(step.tick + 1)
             watch.scan(step.tick + 1)
         self._timer.stamp()
@@ -277,6 +283,7 @@ class Canary:
                 watch.scan(step.tick + 2)
             watch.scanner.publish()
         self._ledger.pending.append(step)
+        self._in_step = False
 
     def _publish(self, step: Step) -> None:
         self._queue(step)
@@ -322,7 +329,7 @@ class Canary:
         ledger.collect()
         if not self._ended and not ledger.pending and (ledger.full or not self._watching):
             self._ended = True
-            ledger.log_progress(always=True)
+            ledger.settle(always=True)
             self._log.write("end", evidence_full=ledger.full)
             self._log.say(f"watched {ledger.steps} steps: {summarise([self._log.events])['verdict']}")
 
@@ -335,7 +342,10 @@ class Canary:
         self._collect()
         if ledger.pending and not self._failed:
             raise ValueError(f"the device did not report on step {ledger.pending[0].number}")
-        ledger.log_progress()
+        self._log_progress()
+
+    def _log_progress(self) -> None:
+        self._ledger.log_progress() if self._in_step else self._ledger.settle()
 
     def _stop(self) -> None:
         """Leave the server's memory as if nothing had watched it."""

@@ -98,6 +98,8 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item)
+    else:  # no deeper, since another object may lead to the whole model
+        yield from _tensors([one for one in getattr(value, "__dict__", {}).values() if torch.is_tensor(one)])
 
 
 def _differences(

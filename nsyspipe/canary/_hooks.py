@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ._paths import suggestion
-from ._process import imported
+from ._process import compiling, imported
 
 
 class Hook:
@@ -28,6 +28,13 @@ class Hook:
         # Only if no call was missed do the ranks agree on the number of a call.
         self.saw_every_call = False
         self.calls = itertools.count()
+        self.was_called = self.was_compiled = False
+
+    @property
+    def problem(self) -> str | None:
+        if self.was_compiled:
+            return f"hook `{self.target}` is hidden inside torch.compile. Hook a caller outside it"
+        return self.error
 
     def install(self, owner: Any, path: list[str], handler: "Handler", at_definition: bool) -> None:
         try:
@@ -50,6 +57,9 @@ class Hook:
 
             @functools.wraps(function)
             def hooked(*arguments: Any, **keywords: Any) -> Any:
+                if compiling():
+                    self.was_compiled = True
+                    return function(*arguments, **keywords)
                 return handler(self, functools.partial(function, *arguments, **keywords))
 
             setattr(parent, path[-1], kind(hooked) if kind else hooked)

@@ -236,6 +236,9 @@ class TritonScanner(_scanner.Scanner):
     def check_awaited(self, rows: int, tick: int) -> None:
         self._launch(
             _check_awaited, "check", (rows, len(self.layers), len(self.parts)),
-            (self.addresses, self.snapshot_bytes, self.members, self.part_table, self.evidence, self.counters),
+            (
+                self.addresses, self.snapshot_bytes, self.members, self.part_table,
+                self.evidence, self.counters,
+            ),
             self.awaited, self.first, tick, *self.geometry, self.slot_block,
         )  # fmt: skip

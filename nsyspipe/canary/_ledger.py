@@ -27,6 +27,7 @@ class Step:
     gap_checked: bool = False
     layers_before: list[list[int]] = field(default_factory=list)  # by pool
     layers: list[list[int]] = field(default_factory=list)
+    forgiven: list[bool] = field(default_factory=list)  # all of the pool was declared for this replay
     compared: list[dict[str, Any]] | None = None
     slots_compared: bool = False
 
@@ -42,7 +43,19 @@ class Ledger:
         self._gaps = self._compared = self._writes = 0
         self._batch_sizes: Counter[int] = Counter()
         self._layers: list[Counter[int]] = [Counter() for _ in watches]
-        self._logged, self._logged_at = (0, 0), 0.0
+        self._logged, self._logged_at = (0, 0, True), 0.0
+        # Whether the log holds every step that has begun. If not, a crash would take findings with it.
+        self._settled = True
+
+    def begin_step(self) -> None:
+        if self._settled:
+            self._settled = False
+            self.log_progress()
+
+    def settle(self, always: bool = False) -> None:
+        """To be called only between steps."""
+        self._settled = not self.pending
+        self.log_progress(always)
 
     def collect(self) -> None:
         """Log what the device has finished. It reads host memory only, so any thread may call it."""
@@ -70,7 +83,7 @@ class Ledger:
         self._batch_sizes[step.batch_size] += 1
         named: dict[tuple[str, int, int | None], str] = {}
         for pool, watch in enumerate(self._watches):
-            for layer in step.layers[pool]:
+            for layer in [] if step.forgiven[pool] else step.layers[pool]:
                 self._layers[pool][layer] += 1
             evidence = watch.scanner.take_evidence(step.tick + 2)
             for tick, rows in itertools.groupby(evidence, key=lambda row: row.tick):
@@ -104,13 +117,15 @@ class Ledger:
         self.findings += 1
 
     def log_progress(self, always: bool = False) -> None:
-        if self._logged == (self.steps, self.skipped) and not always:
+        state = (self.steps, self.skipped, self._settled)
+        if self._logged == state and not always:
             return
-        self._logged, self._logged_at = (self.steps, self.skipped), time.monotonic()
+        self._logged, self._logged_at = state, time.monotonic()
         self._log.write(
             "progress",
             steps=self.steps,
             skipped=self.skipped,
+            settled=self._settled,
             gaps=self._gaps,
             compared=self._compared,
             writes=self._writes,

@@ -1,11 +1,12 @@
 """One rank's record of one watch: a JSON object a line."""
 
+import fcntl
 import json
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ._process import rank_and_count
 
@@ -28,6 +29,7 @@ def explain(error: BaseException) -> str:
 class Log:
     def __init__(self, path: Path | None, arming: int | None = None) -> None:
         self._path = path
+        self._held: BinaryIO | None = None
         self.events: list[dict[str, Any]] = []
         rank, ranks = rank_and_count()
         self._speaker = f"pid {os.getpid()}" if rank is None else f"rank {rank}"
@@ -43,13 +45,32 @@ class Log:
         try:
             # Values from a cache can give away prompts, so only the owner may read them.
             with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
-                file.write(json.dumps(record).encode() + b"\n")
+                # The file may have been cleared away since the last event.
+                fresh = file.tell() == 0 or len(self.events) == 1
+                if fresh:
+                    self._hold(path)
+                file.writelines(
+                    json.dumps(one).encode() + b"\n" for one in (self.events if fresh else [record])
+                )
+            if event in ("end", "error", "notice"):
+                self._release()
         except OSError as error:
             self._path = None
             with suppress(OSError):
                 if path.is_file():
                     path.rename(path.with_suffix(BROKEN + path.suffix))
             raise ValueError(f"cannot write {path}: {error.strerror}") from error
+
+    def _hold(self, path: Path) -> None:
+        """A shared lock shows `report` that this log's process is alive."""
+        self._release()
+        self._held = path.open("rb")
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(self._held, fcntl.LOCK_SH)
+
+    def _release(self) -> None:
+        if self._held:
+            self._held.close()
 
     def say(self, text: str) -> None:
         say(f"{self._speaker}: {text}")

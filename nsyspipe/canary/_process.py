@@ -16,6 +16,12 @@ def capturing() -> bool:
     return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
+def compiling() -> bool:
+    """torch.compile is tracing the caller, and would raise on the canary's code."""
+    compiler = sys.modules.get("torch.compiler")
+    return hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()  # type: ignore[union-attr]
+
+
 def rank_and_count() -> tuple[int | None, int | None]:
     dist = sys.modules.get("torch.distributed")
     with suppress(AttributeError):  # it is absent, or still being imported

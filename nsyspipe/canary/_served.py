@@ -104,7 +104,8 @@ class ServedCanary(Canary):
         self._tidy()
 
     def fail(self, text: str) -> None:
-        self._fail(text)
+        if not self._ended:  # what goes wrong later takes nothing from a finished watch
+            self._fail(text)
 
     def flush(self) -> None:
         """Bring the log up to date while the server is idle. Makes no CUDA call."""
@@ -112,7 +113,7 @@ class ServedCanary(Canary):
             try:
                 if not self._ended:
                     self._collect()
-                    self._ledger.log_progress()
+                    self._log_progress()
             except Exception as error:
                 self._fail(explain(error))
 
@@ -159,7 +160,13 @@ def _buffers(table: Config, scope: Scope) -> Any:
     found = resolve(table["buffers"], scope)
     if not isinstance(found, (torch.Tensor, Sequence, Mapping)):
         raise _wrong(table["buffers"], found, "a tensor, or a list or dict of them")
-    return list(found.values()) if isinstance(found, Mapping) else found
+    buffers = list(found.values()) if isinstance(found, Mapping) else found
+    if (part := table.get("part")) is None:
+        return buffers
+    try:
+        return buffers[part] if isinstance(buffers, torch.Tensor) else [layer[part] for layer in buffers]
+    except (LookupError, TypeError):
+        raise ValueError(f"the buffers of `{table['buffers']}` have no part {part}") from None
 
 
 def _places(buffers: Any) -> list[int]:

@@ -10,9 +10,11 @@ Event = dict[str, Any]
 
 # A write that went astray is also missing where it belongs, so within a step the first of these is the cause.
 VIOLATIONS = ("aliasing", "gating", "wrong_data")
+NO_CALL = "no process has called the hook"
 NO_PROGRESS: Event = {
     "steps": 0,
     "skipped": 0,
+    "settled": True,
     "gaps": 0,
     "compared": 0,
     "writes": 0,
@@ -28,7 +30,8 @@ def summarise(
 ) -> dict[str, Any]:
     """Each log starts with its `armed` event.
 
-    A folder that is `silent`, with no rank's log, bars `clean`. With `all_ranks`, so does a rank without one.
+    A folder that is `silent`, with no rank's log, bars `clean`. With `all_ranks` the logs are of one watch,
+    whatever number each node's folder gave it, and a rank without one bars `clean` too.
     """
     # A process that could not find the hook is no rank, and matters only if nothing else was watched.
     notices = sorted({event["text"] for log in logs for event in log if event["event"] == "notice"})
@@ -41,10 +44,14 @@ def summarise(
             for event in log
             if event["event"] == "finding"
         ),
-        key=lambda one: (one["arming"] or 0, one["step"], VIOLATIONS.index(one["verdict"]), one["rank"] or 0),
+        key=lambda one: (
+            0 if all_ranks else one["arming"] or 0,
+            one["step"],
+            VIOLATIONS.index(one["verdict"]),
+            one["rank"] or 0,
+        ),
     )
-    expected = max((rank["ranks"] or 0 for rank in ranks), default=0)
-    absent = sorted(set(range(expected)) - {rank["rank"] for rank in ranks})
+    absent = absent_ranks(ranks)
     errors = [f"{name(rank)}: {error}" for rank in ranks for error in rank["errors"]]
     gaps = [gap for rank in ranks for gap in _shortfalls(rank)]
     if all_ranks and absent:
@@ -57,7 +64,7 @@ def summarise(
     elif errors:
         verdict = "failed"
     elif not any(rank["steps"] for rank in ranks):
-        verdict, gaps = "nothing_watched", gaps or notices or ["no process has called the hook"]
+        verdict, gaps = "nothing_watched", gaps or notices or [NO_CALL]
     else:
         verdict = "incomplete" if gaps else "clean"
     return {
@@ -69,6 +76,16 @@ def summarise(
         "ranks": ranks,
         "cannot_rule_out": _limits([rank for rank in ranks if rank["steps"]], absent),
     }
+
+
+def absent_ranks(ranks: Sequence[Event]) -> list[int]:
+    """Replicas number their ranks alike, so each rank of a group needs as many logs as any other."""
+    absent: set[int] = set()
+    for size in {rank["ranks"] for rank in ranks} - {None}:
+        logs = Counter(rank["rank"] for rank in ranks if rank["ranks"] == size)
+        most = max(logs.values())
+        absent |= {number for number in range(size) if logs[number] < most}
+    return sorted(absent)
 
 
 def is_rank(log: Sequence[Event]) -> bool:
@@ -104,6 +121,9 @@ def _rank(log: Sequence[Event]) -> Event:
         "pools": watching.get("pools", []),
         "settings": _without(watching, "pools"),
         "finished": "end" in last,
+        "cut_short": "gone" in last
+        and "end" not in last
+        and not last.get("progress", NO_PROGRESS).get("settled", True),
         "evidence_full": last.get("end", {}).get("evidence_full", False),
         "errors": [event["text"] for event in log if event["event"] == "error"],
     }
@@ -112,13 +132,22 @@ def _rank(log: Sequence[Event]) -> Event:
 def _shortfalls(rank: Event) -> list[str]:
     if rank["errors"]:
         return []
+    if rank["cut_short"]:
+        return [
+            f"the log of {name(rank)} stops after {rank['steps']} steps, with later ones unchecked: "
+            "its process crashed or was killed, or the log was copied while it ran"
+        ]
     if not rank["steps"]:
         if rank["skipped"]:
             return [f"{name(rank)} skipped all {rank['skipped']} steps: below min_batch, or `when` was false"]
         return [f"{name(rank)} has watched no step: none has run, or `when` was false"]
     if rank["settings"]["eager_every"] and not rank["compared"]:
         return [f"{name(rank)} was to compare steps with an eager run, and compared no slot"]
-    return []
+    return [
+        f"{name(rank)} checked no replay of pool {pool['name']}: all of it was declared each time"
+        for pool in rank["pools"]
+        if pool["layers"] and not rank["layers"].get(pool["name"])
+    ]
 
 
 def _limits(ranks: list[Event], absent: list[int]) -> list[str]:
@@ -129,6 +158,7 @@ def _limits(ranks: list[Event], absent: list[int]) -> list[str]:
         "a read from the wrong address, and a write that leaves the same bytes or is undone within the step",
         "a due write that covers only some bytes of a range",
         "wrong indices in the batch itself, which the rules trust",
+        "faults in a process that never called the hook",
         "a race that the canary's own delay hides: check that answers were still corrupted while it watched",
     ]
     if not all(rank["compared"] for rank in ranks):
@@ -137,6 +167,8 @@ def _limits(ranks: list[Event], absent: list[int]) -> list[str]:
         limits.append("wrong data in a step that was not compared, or that the eager run gets wrong too")
     if any(rank["gaps"] < rank["steps"] - 1 for rank in ranks):
         limits.append("writes between replays where a whole pool was declared or `between` is off")
+    if not any(rank["writes"] for rank in ranks):
+        limits.append("a wrong rule or page layout: no due write was seen")
     sizes = {int(size) for rank in ranks for size in rank["batch_sizes"]}
     limits.append(f"faults in other steps, or at batch sizes other than {spans(sizes)}")
     for rank in ranks:
@@ -145,7 +177,9 @@ def _limits(ranks: list[Event], absent: list[int]) -> list[str]:
             if unseen := [layer for layer in range(pool["layer_count"]) if not steps[layer]]:
                 limits.append(f"stray writes to {pool['name']} in layer {spans(unseen)}, never watched")
             if any(count < rank["steps"] for count in steps.values()):
-                limits.append(f"stray writes to a layer of {pool['name']} while it was not its turn")
+                limits.append(
+                    f"stray writes to a layer of {pool['name']} while it was not its turn, or all declared"
+                )
             if pool.get("narrow_ranges"):
                 limits.append(f"a missing write to a range of {pool['name']} that is too narrow to probe")
             if pool["exempt"]:

@@ -45,7 +45,8 @@ class Vote:
         if self._unanswered >= MAX_UNANSWERED:
             raise ValueError(
                 f"not all {self._ranks} ranks reached the eager comparison within {WAIT_S:g} s, "
-                f"{MAX_UNANSWERED} times running. All must be armed and replay the same steps"
+                f"{MAX_UNANSWERED} times running. All must replay the same steps, "
+                "and every node must have been armed equally often since its start"
             )
         return False
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ._device import private_copy
+from ._log import explain
 from ._pool import Layout
 from ._rules import Compressed, Rows, Writes
 from ._scanner import NOTHING, ONLY_SENTINELS, Scanner
@@ -50,7 +51,11 @@ def allowed_rows(layout: Layout, batch: Any) -> Rows:
             indices(locations, device, "out_cache_loc"), indices(lengths, device, "seq_lens"), rule.ratio
         )
     else:
-        if not isinstance(given := rule(batch), tuple):
+        try:
+            given = rule(batch)
+        except Exception as error:
+            raise ValueError(f"pool {layout.name}: its rule failed: {explain(error)}") from error
+        if not isinstance(given, tuple):
             raise ValueError(f"pool {layout.name}: the rule must return Writes, not {type(given).__name__}")
         slots, due, required = Writes(*given)
         if due is not None and due.dtype != torch.bool:

@@ -149,6 +149,36 @@ def test_a_clean_node_does_not_hide_one_that_watched_nothing(tmp_path, events):
     assert read_report([first, second, second / "001-pid3.jsonl"])["verdict"] == "clean"
 
 
+def test_one_replica_does_not_hide_the_missing_rank_of_another(tmp_path):
+    for pid, (rank, ranks) in enumerate([(0, 2), (1, 2), (0, 2), (0, 1)]):
+        write(
+            tmp_path / f"001-pid{pid}.jsonl", changed(CLEAN, armed={"rank": rank, "ranks": ranks, "pid": pid})
+        )
+    assert read_report([tmp_path])["problems"] == ["there is no log of rank 1"]
+    assert render(read_report(sorted(tmp_path.iterdir()))).split("\n")[1] == "  No log of rank 1 was given."
+    write(tmp_path / "001-pid9.jsonl", changed(CLEAN, armed={"rank": 1, "ranks": 2}))
+    assert read_report([tmp_path])["verdict"] == "clean"
+
+
+def test_nodes_whose_folders_number_a_watch_differently(tmp_path):
+    for rank, arming, step in ((0, 2, 50), (1, 3, 10)):
+        (folder := tmp_path / str(rank)).mkdir()
+        armed = {"rank": rank, "ranks": 2}
+        write(folder / "001-pid1.jsonl", changed(CLEAN, armed=armed))
+        events = changed(EVENTS, armed=armed | {"arming": arming}, finding={"step": step})
+        write(folder / f"00{arming}-pid1.jsonl", events)
+    report = read_report(sorted(tmp_path.iterdir()))
+    assert (report["first_bad_step"], [one["verdict"] for one in report["earlier"]]) == (10, ["clean"] * 2)
+
+
+def test_a_log_copied_in_under_a_prefix_counts_and_a_damaged_earlier_one_does_not(tmp_path):
+    (tmp_path / "001-pid1.jsonl").write_text("damaged\n")
+    write(tmp_path / "002-pid1.jsonl", CLEAN)
+    write(tmp_path / "node100-002-pid1.jsonl", EVENTS)
+    report = read_report([tmp_path])
+    assert (report["verdict"], report["earlier"][0]["verdict"]) == ("aliasing", "unreadable")
+
+
 def test_a_glob_of_the_log_folder_is_pointed_to_the_folder(tmp_path):
     write(tmp_path / "001-pid1.jsonl", CLEAN)
     (tmp_path / "armed.json").write_text('{"arming": 1}')

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 
 import pytest
 
@@ -123,3 +124,90 @@ def test_a_path_to_the_wrong_kind_of_thing_is_named(tmp_path, cli, old, new, cau
     if cause:
         assert cause in report["problems"][0]
         assert cause in done.stderr
+
+
+STACKED_SERVER = """
+import os, signal, subprocess, sys, torch
+
+class Engine:
+    caches = [torch.zeros(2, 4, 8, 2, 4) for _ in range(3)]  # K and V of each layer
+
+    def write(self, slots):
+        for cache in self.caches:
+            cache.flatten(1, 2)[:, slots] += 1
+
+    def step(self, slots, also=lambda: None):
+        self.write(slots)
+        also()
+
+    def transfer(self, slots):
+        pass
+
+engine, slots = Engine(), torch.tensor([9, 17])
+"""
+STACKED_CONFIG = """
+hook = "server:Engine.step"
+batch = { out_cache_loc = "slots" }
+pools.k = { buffers = "self.caches", part = 0, rule = "paged", page_slots = 8 }
+pools.v = { buffers = "self.caches", part = 1, rule = "paged", page_slots = 8 }
+"""
+
+
+@pytest.fixture
+def stacked(tmp_path, cli):
+    def run(script, more=""):
+        (tmp_path / "server.py").write_text(STACKED_SERVER + textwrap.dedent(script))
+        (config := tmp_path / "c.toml").write_text(STACKED_CONFIG + more)
+        options = ["--config", config, "--logs", tmp_path / "logs"]
+        done = cli("canary", "run", *options, "--", sys.executable, tmp_path / "server.py")
+        return done, read_report([tmp_path / "logs"])
+
+    return run
+
+
+def places(report):
+    return [(one["step"], one["pool"], one["layer"], one["slot"]) for one in report["findings"]]
+
+
+def test_buffers_that_stack_keys_and_values(stacked):
+    _, report = stacked("""
+        engine.step(slots)
+        engine.step(slots + 1, lambda: engine.caches[2][1, 3, 5].fill_(1))
+    """)
+    assert places(report) == [(1, "v", 2, 29)]
+
+
+def test_a_crash_in_a_replay_is_not_clean_and_a_running_replay_is(stacked, tmp_path):
+    done, report = stacked(f"""
+        def report_and_crash():
+            subprocess.run([sys.executable, "-m", "nsyspipe", "canary", "report", {str(tmp_path / "logs")!r}])
+            os.kill(os.getpid(), signal.SIGKILL)
+        engine.step(slots)
+        engine.step(slots + 1, report_and_crash)
+    """)
+    assert done.stdout.startswith("CLEAN")
+    assert report["verdict"] == "incomplete"
+    assert "stops after 1 steps, with later ones unchecked" in report["problems"][0]
+
+
+def test_a_transfer_announced_before_the_first_step(stacked):
+    script = """
+        engine.transfer([30])
+        for step in range(4):
+            engine.step(slots + step, lambda: step % 2 and engine.caches[0][0, 3, 6].add_(1))
+    """
+    _, report = stacked(script, 'declare = { hook = "server:Engine.transfer", slots = "slots", steps = 2 }')
+    assert places(report) == [(3, "k", 0, 30)]
+
+
+def test_a_hook_inside_compiled_code_switches_off_and_the_server_goes_on(stacked):
+    script = """
+        prefill = torch.compile(lambda slots: engine.write(slots), backend="eager", fullgraph=True)
+        for step in range(2):
+            prefill(slots + 4)
+            engine.step(slots + step)
+        print(engine.caches[0].sum().item())
+    """
+    done, report = stacked(script, 'declare = { hook = "server:Engine.write", slots = "slots" }')
+    assert (done.returncode, done.stdout, report["verdict"]) == (0, "128.0\n", "failed")
+    assert "`server:Engine.write` is hidden inside torch.compile" in report["problems"][0]

@@ -13,6 +13,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from nsyspipe._canary_control.logs import armings, read_report  # noqa: E402
 from tests.canary.toy import Decoder  # noqa: E402
 
 HERE = Path(__file__).parent
@@ -68,8 +69,6 @@ class Server:
         return json.loads(self.process.stdout.readline() or pytest.fail(self.stderr.read_text()))
 
     def arm(self, *orders, **config):
-        from nsyspipe._canary_control.logs import armings
-
         number = max(armings(self.logs)) + 1
         command = [sys.executable, "-m", "nsyspipe", "canary", "arm", *self.config(**config)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as arm:
@@ -79,8 +78,6 @@ class Server:
             return arm.stdout.read(), arm.wait()
 
     def report(self):
-        from nsyspipe._canary_control.logs import read_report
-
         # An idle worker's log catches up within a moment.
         def settled():
             return all(rank["finished"] or rank["errors"] for rank in read_report([self.logs])["ranks"])
@@ -182,7 +179,32 @@ def test_a_hook_in_no_module_is_reported(server):
     server.start(1, hook="toy_runer:Runner.replay")
     server.order(1)
     until(lambda: "`toy_runer:Runner.replay` was not found" in server.stderr.read_text())
+    again = server.cli("canary", "arm", *server.config(hook="toy_runnr:Runner.replay"))
+    assert (again.returncode, "`toy_runnr:Runner.replay` was not found" in again.stderr) == (2, True)
     server.stop()
     report, status = server.report()
     assert (report["verdict"], status) == ("nothing_watched", 2)
     assert "was not found" in report["problems"][0]
+
+
+def test_a_log_folder_that_is_cleared_can_still_be_armed(server):
+    server.start(1, steps=1000)
+    server.order(3)
+    for path in list(server.logs.iterdir()):
+        path.unlink()
+    until(lambda: (server.logs / "armed.json").exists() and (server.logs / "server.lock").exists())
+    assert server.arm(4, steps=4)[1] == 0
+    report, status = server.report()
+    assert (status, report["ranks"][0]["steps"], report["earlier"][0]["verdict"]) == (0, 4, "clean")
+
+
+def test_a_worker_that_is_killed_while_idle_has_logged_all_its_steps(server):
+    server.start(1, steps=1000)
+    server.order(5)
+    until(
+        lambda: [(one["steps"], one["settled"]) for one in read_report([server.logs])["ranks"]] == [(5, True)]
+    )
+    os.killpg(server.process.pid, signal.SIGKILL)
+    server.process.communicate()
+    done = server.cli("canary", "report", server.logs)
+    assert (done.returncode, done.stdout.split("\n")[1]) == (0, "  The watch has not reached its last step.")

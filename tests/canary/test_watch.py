@@ -1,6 +1,8 @@
 """What a watch sees, allows and refuses, on plain tensors."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -179,6 +181,21 @@ def test_a_transfer_can_be_declared_for_several_steps(cache):
     assert found(canary, "step", "slot") == [(2, 20)]
 
 
+def test_replays_of_a_wholly_declared_pool_do_not_count_as_checked(cache):
+    pools = [Pool("p", cache, paged()), Pool("other", cache.clone(), None)]
+    with Canary(pools) as canary:
+        canary.declare("p", steps=2)
+        for slot in (1, 2):
+            step(canary, cache, slot, also=lambda: cache[20].add_(1))
+        assert canary.report()["verdict"] == "incomplete"
+        assert "checked no replay of pool p" in canary.report()["problems"][0]
+        step(canary, cache, 3)
+    report = canary.report()
+    assert (report["verdict"], report["ranks"][0]["gaps"]) == ("clean", 1)
+    assert report["ranks"][0]["layers"] == {"p": {"0": 1}, "other": {"0": 3}}
+    assert any("or all declared" in limit for limit in report["cannot_rule_out"])
+
+
 def test_sentinels_show_a_stray_zero_even_in_a_forgiven_gap(cache):
     cache[29] = 4.0
     with Canary([Pool("p", cache, paged(), page_slots=4, sentinel_pages=[0, -1])], between=False) as canary:
@@ -241,6 +258,19 @@ def test_eager_run_restores_unwatched_pools_tensors_and_the_generator(cache):
     assert (canary.report()["verdict"], counter.item(), state[3, 0].item()) == ("clean", 2, 4)
 
 
+def test_the_eager_run_does_not_change_a_returned_object(cache):
+    result = SimpleNamespace(logits=torch.zeros(2, device=cache.device))
+
+    def forward(value):
+        cache[3] = 1
+        result.logits.fill_(value)
+        return result
+
+    with Canary([Pool("p", cache, paged())], eager_every=1) as canary:
+        canary.replay(lambda: forward(1), batch(cache.device, 3), eager=lambda: forward(2))
+    assert (canary.report()["ranks"][0]["compared"], result.logits.tolist()) == (1, [1, 1])
+
+
 @pytest.mark.parametrize(
     ("value", "tolerance", "verdict"),
     [
@@ -271,7 +301,7 @@ def test_an_eager_run_that_raises_leaves_the_replay_s_state(cache):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({}, "KeyError: 'out_cache_loc'"),
+        ({}, "pool p: its rule failed: KeyError: 'out_cache_loc'"),
         ({"out_cache_loc": [1.5]}, "must be int32 or int64"),
         ({"out_cache_loc": [32]}, "names slot 32, but the last is 31"),
         ({"out_cache_loc": [31]}, "does hand out page 31"),
@@ -293,6 +323,20 @@ def test_the_server_s_own_exception_passes_and_the_probe_is_removed(cache):
     with pytest.raises(ZeroDivisionError):
         canary.replay(lambda: 1 / 0, batch(cache.device, 3))
     assert (canary.report()["verdict"], cache.view(torch.uint8).any().item()) == ("failed", False)
+
+
+def test_an_exit_during_a_replay_ends_the_watch_and_is_no_failure(cache):
+    canary = Canary([Pool("p", cache, paged())])
+    step(canary, cache, 1)
+    with pytest.raises(SystemExit):
+        canary.replay(sys.exit, batch(cache.device, 3))
+    report = canary.report()
+    assert (report["verdict"], report["ranks"][0]["steps"], report["ranks"][0]["finished"]) == (
+        "clean",
+        1,
+        True,
+    )
+    assert not cache[3].view(torch.uint8).any()
 
 
 def test_a_log_that_breaks_off_is_marked(cache, tmp_path, monkeypatch):
