@@ -45,9 +45,14 @@ def test_it_is_found_loaded_and_measured(tmp_path):
 
         try:
             server = wait_for(found, 180)
-            with Load(server, context=100) as load:
-                measured = load.measure()
-                load.wait_steps(50)
+            # This server joins tokens, uncounted, whenever its front end falls behind. No step is given then.
+            for _ in range(10):
+                with Load(server, context=100) as load:
+                    measured = load.measure()
+                    load.wait_steps(50)
+                if measured.step_ms is not None:
+                    break
+                assert "several tokens in a chunk and does not count them" in measured.notes[0]
             check_tokens_flow(server)
         finally:
             process.kill()
