@@ -27,7 +27,8 @@ from nsyspipe._errors import NsyspipeError
 PROFILER_VARIABLE = re.compile(r"(QUADD|NSYS_|CUPTI|TRACE_START|\w*INJECTION)\w*=")
 # It lasts as long as the ranks do, and the session ends with it.
 PLACEHOLDER = 'for pid; do tail --pid="$pid" -f /dev/null; done'
-THEN_TIDY_UP = 'trap : TERM; "$@"; rm -rf "$TMPDIR"'
+# `nsys launch` can return before its helpers have written their last files, and such a file makes `rm` fail.
+THEN_TIDY_UP = 'trap : TERM; "$@"; for _ in 1 2 3 4 5; do rm -rf "$TMPDIR" && break; sleep 1; done'
 SESSION_SECONDS = 30
 ATTACH_SECONDS = 60
 

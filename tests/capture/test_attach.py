@@ -125,6 +125,19 @@ def test_a_failed_trial_touches_no_rank_and_leaves_no_session(rig, tmp_path, mon
         wait_for(lambda: not sessions(rig))
 
 
+def test_a_file_written_during_the_tidying_up_is_removed_too(rig):
+    """nsys's launcher writes one at about that time. This writer goes on until the removal has begun."""
+    rig.before(
+        "shutdown",
+        """(cd "$TMPDIR" && mkdir late && cd late && touch $(seq 3000) && n=3000
+        while [ -e 1 ]; do n=$((n + 1)); : > $n; done &) >/dev/null 2>&1""",
+    )
+    with refserver(env=rig.env) as server:
+        session, _ = attach.open_session(rig.nsys, [read_process(server.ranks[0])], Gpus())
+        attach.discard_session(session)
+        wait_for(lambda: not session.temp.exists())
+
+
 def test_a_session_that_has_ended_is_reported(rig):
     with refserver(env=rig.env) as server:
         session, variables = attach.open_session(rig.nsys, [read_process(server.ranks[0])], Gpus())
