@@ -19,7 +19,8 @@ from tests.gpu.servers.models import MODELS, write_model
 
 INSIDE = KIT / "inside"  # what the servers import
 RESULTS = WORK / "results"
-_ports = itertools.count(31000, 10)  # a server also uses some ports above its own
+# A server also uses some ports above its own. Scripts that run side by side each need their own range.
+_ports = itertools.count(int(os.environ.get("SERVERS_FIRST_PORT", 31000)), 10)
 _writing_model = threading.Lock()
 
 
