@@ -22,7 +22,9 @@ class Known:
         return cls(
             most_requests=limit if type(limit) is int and 0 < limit < 2**31 else None,
             # A manifest that does not say has a batch only if its capture sent the requests.
-            always_busy=bool(manifest.batch if manifest.own_load is None else manifest.own_load),
+            # A load of prefills rests between its prompts.
+            always_busy=manifest.phase == "decode"
+            and bool(manifest.batch if manifest.own_load is None else manifest.own_load),
             decode_node=has_any(flags, server.decode_node),
             speculates=(manifest.tokens_per_step or 1) > 1
             or any(name.partition(".")[0] in server.speculation_flags for name in flags if flags[name]),

@@ -20,6 +20,7 @@ class RankProcess:
     rank: int
     pid: int
     title: str = ""
+    replica: int = 0  # under data parallelism
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,20 @@ class Manifest:
     traces: list[str] = field(default_factory=list)  # file names in the capture's folder
     ranks: list[RankProcess] = field(default_factory=list)  # all of the server's, recorded or not
     missing_ranks: list[int] = field(default_factory=list)
+    idle_ranks: list[int] = field(default_factory=list)  # their replica had no request during the window
     server: str | None = None  # the `name` of one of nsyspipe.servers
     model: str | None = None
     model_config: dict[str, Any] | None = None  # config.json, with `quantization_config` merged in
     flags: dict[str, Any] = field(default_factory=dict)  # the server's settings, keys removed
     tp: int | None = None
+    replicas: int = 1  # data-parallel ones, on all nodes
+    phase: str = "decode"  # what the capture set out to record, or "prefill"
     batch: int | None = None
+    batch_per_replica: bool = False  # if not, `batch` counts the requests of all replicas
     context: int | None = None
+    prefill_tokens: int | None = None  # sent to each replica at once, in a capture of prefill
+    prefill_chunk: int | None = None  # the most tokens that one step prefills, where the server tells
+    measured_ttft_ms: float | None = None  # untraced, from sending those prompts to the last first token
     measured_ms: float | None = None  # the mean untraced step, stalls included
     measured_spread_ms: float | None = None  # the standard deviation of that mean over parts of the time
     measured_includes_prefill: bool = False  # `measured_ms` may hold the time of prefills too
@@ -85,12 +93,22 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def _check_ranges(manifest: Manifest) -> None:
-    for name in ("measured_ms", "tp", "batch"):
+    for name in (
+        "measured_ms",
+        "measured_ttft_ms",
+        "tp",
+        "replicas",
+        "batch",
+        "prefill_tokens",
+        "prefill_chunk",
+    ):
         value = getattr(manifest, name)
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{name} is not a positive number")
     for name in ("measured_spread_ms", "running_requests"):
         if not 0 <= (getattr(manifest, name) or 0) < math.inf:
             raise ValueError(f"{name} is negative, or not a number")
+    if manifest.phase not in ("decode", "prefill"):
+        raise ValueError("phase is neither decode nor prefill")
     if any(name in ("", "..") or Path(name).name != name for name in manifest.traces):
         raise ValueError("traces names a file outside the capture's folder")
