@@ -11,7 +11,8 @@ from nsys_recipe.lib.args import Option
 
 try:
     from nsyspipe import NsyspipeError
-    from nsyspipe.report.document import Section, as_markdown, as_text
+    from nsyspipe.report.document import Section, as_markdown
+    from nsyspipe.report.terminal import show
     from nsyspipe.support.text import printable
 except ModuleNotFoundError as error:
     sys.exit(f"nsys runs recipes with {sys.executable}, which lacks {error.name}. Install nsyspipe there.")
@@ -50,7 +51,7 @@ class Recipe(recipe.Recipe):
         for name, text in files.items():
             Path(self.add_output_file(name)).write_text(f"{text}\n", encoding="utf-8")
         self.create_analysis_file()
-        print(as_text(sections))
+        show(sections)
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)

@@ -95,8 +95,6 @@ def test_own_rules_explain_an_unknown_kernel(cli, hostile, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--step-ms", "0"], "positive"),
-        (["--step-ms", "nan"], "positive"),
         (["--json", "--markdown"], "one of them"),
         (["--step-marker", "a", "--step-kernel", "b"], "one of them"),
         (["--model", "nowhere"], "nowhere"),

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from nsyspipe.cli import units
 from nsyspipe.cli.outputs import check_page
 from nsyspipe.errors import NsyspipeError
 
@@ -22,11 +23,13 @@ def attribute(
         ),
     ],
     step_ms: Annotated[
-        float | None, typer.Option(metavar="MS", help="The step as measured without tracing.")
+        float | None,
+        typer.Option(metavar="MS", parser=units.ms, help="The step as measured without tracing."),
     ] = None,
     phase: Annotated[
         str, typer.Option(metavar="decode|prefill", help="The kind of step to account for.")
     ] = "decode",
+    full: Annotated[bool, typer.Option("--full", help="Print everything, not one screen.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a bug report.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")] = None,
@@ -47,13 +50,18 @@ def attribute(
         str | None, typer.Option(metavar="NAME", help="For the floor, if the trace does not tell.")
     ] = None,
     bandwidth: Annotated[
-        float | None, typer.Option(metavar="GB/S", help="One GPU's memory bandwidth, instead of --gpu.")
+        float | None,
+        typer.Option(
+            metavar="GB/S",
+            parser=units.gigabytes_per_second,
+            help="One GPU's memory bandwidth, instead of --gpu.",
+        ),
     ] = None,
     tp: Annotated[
         int | None, typer.Option(min=1, help="For the floor; by default the number of ranks.")
     ] = None,
-    batch: Annotated[int | None, typer.Option(min=1, help=_FOR_FLOOR)] = None,
-    context: Annotated[int | None, typer.Option(min=1, help=_FOR_FLOOR)] = None,
+    batch: Annotated[int | None, typer.Option(metavar="N", parser=units.count, help=_FOR_FLOOR)] = None,
+    context: Annotated[int | None, typer.Option(metavar="N", parser=units.count, help=_FOR_FLOOR)] = None,
     bench: Annotated[Path | None, typer.Option(metavar="FILE", help="A result of `nsyspipe bench`.")] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Spread files and ranks over this Dask cluster.")
@@ -62,7 +70,8 @@ def attribute(
     """Say where a decode step goes, and what to fix first."""
     from nsyspipe.api.attribute import attribute
     from nsyspipe.report.attribution import sections
-    from nsyspipe.report.document import as_markdown, as_text
+    from nsyspipe.report.document import as_markdown
+    from nsyspipe.report.screen import show_result
     from nsyspipe.support.files import write_text
 
     if as_json and markdown:
@@ -91,5 +100,7 @@ def attribute(
         write_text(html, attribution_page(result.document, result.typical_step))
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
+    elif markdown:
+        print(as_markdown(sections(result.document, with_layer=layer)))
     else:
-        print((as_markdown if markdown else as_text)(sections(result.document, with_layer=layer)))
+        show_result(result.document, full=full, with_layer=layer)

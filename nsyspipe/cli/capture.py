@@ -110,7 +110,10 @@ def _capture_here(request: Request, as_json: bool) -> None:
 
 
 def _show(result: "Attribution", as_json: bool) -> None:
-    from nsyspipe.report.terminal import render
+    from nsyspipe.report.screen import show_result
     from nsyspipe.result import to_dict
 
-    print(json.dumps(to_dict(result), indent=2) if as_json else render(result))
+    if as_json:
+        print(json.dumps(to_dict(result), indent=2))
+    else:
+        show_result(result)

@@ -33,7 +33,8 @@ def diff(
     """Say what changed between two recordings, and whether it is more than noise."""
     from nsyspipe.api.diff import diff_runs
     from nsyspipe.report.diff import sections
-    from nsyspipe.report.document import as_markdown, as_text
+    from nsyspipe.report.document import as_markdown
+    from nsyspipe.report.terminal import show
     from nsyspipe.result import to_dict
     from nsyspipe.support.files import write_text
 
@@ -53,7 +54,7 @@ def diff(
     elif markdown:
         print(as_markdown(sections(document, one_paragraph=True)))
     else:
-        print(as_text(sections(document)))
+        show(sections(document))
     if document.gate:
         raise typer.Exit(document.gate.exit_status)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from nsyspipe.cli import units
 from nsyspipe.errors import NsyspipeError
 
 app = typer.Typer()
@@ -16,8 +17,10 @@ Config = Annotated[
     ),
 ]
 Tp = Annotated[int, typer.Option(min=1, help="Tensor-parallel ranks.")]
-Batch = Annotated[int, typer.Option(min=1, help="Requests decoded together.")]
-Context = Annotated[int, typer.Option(min=1, help="Tokens in each request's KV cache.")]
+Batch = Annotated[int, typer.Option(metavar="N", parser=units.count, help="Requests decoded together.")]
+Context = Annotated[
+    int, typer.Option(metavar="N", parser=units.count, help="Tokens in each request's KV cache.")
+]
 
 
 @app.command()
@@ -25,7 +28,12 @@ def floor(
     config: Config,
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help='Such as "H100 SXM" or "B200".')] = None,
     bandwidth: Annotated[
-        float | None, typer.Option(metavar="GB/S", help="One GPU's memory bandwidth, instead of --gpu.")
+        float | None,
+        typer.Option(
+            metavar="GB/S",
+            parser=units.gigabytes_per_second,
+            help="One GPU's memory bandwidth, instead of --gpu.",
+        ),
     ] = None,
     tflops: Annotated[
         float | None, typer.Option(metavar="N", help="One GPU's dense 16-bit peak, instead of --gpu.")

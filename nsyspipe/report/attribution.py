@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import asdict
 
 from nsyspipe.analysis.kernels.symbols import short_name
-from nsyspipe.report.document import Item, Section, Table
+from nsyspipe.report.document import Item, Section, Table, ms
 from nsyspipe.result import BLOCKS, KERNEL_LINES, LINES, Attribution, Finding
 
 TOP_KERNELS = 3
@@ -41,10 +41,6 @@ def sections(result: Attribution, *, with_layer: bool = False) -> list[Section]:
         layer(result) if with_layer else None,
     ]
     return [section for section in found if section and section.parts]
-
-
-def ms(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
 
 
 def percent(result: Attribution, amount: float) -> str:

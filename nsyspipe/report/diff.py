@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from nsyspipe.analysis.diff.result import Change, Diff, KernelChange, Side
 from nsyspipe.analysis.diff.verdict import names
 from nsyspipe.analysis.kernels.symbols import short_name
-from nsyspipe.report.attribution import ms
-from nsyspipe.report.document import Item, Section, Table
+from nsyspipe.report.document import Item, Section, Table, ms
 
 TOP_ROWS = 10
 COLUMNS = ("before", "after", "change", "%", "noise", "")

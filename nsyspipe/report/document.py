@@ -1,19 +1,35 @@
-"""A report as paragraphs and tables, and its two forms as text: for a terminal, and Markdown."""
+"""A report as paragraphs and tables, which `terminal`, `as_markdown` and the pages all can show.
+
+Every string in it is plain text, whoever wrote it. Each form escapes it in its own way.
+"""
 
 import re
-import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from nsyspipe.support.text import printable, table
+from nsyspipe.support.text import printable
 
-WIDTH = 110
+BAR_CELLS = 20
+
+
+@dataclass(frozen=True)
+class Bar:
+    share: float  # of the column's width
+    colour: str = "level"  # a key of `palette.PALETTE`, such as a ledger line
+
+    @property
+    def filled(self) -> float:
+        return min(1.0, max(0.0, self.share))
+
+
+Cell = str | Bar
 
 
 @dataclass(frozen=True)
 class Table:
-    rows: Sequence[Sequence[str]]  # the first is the header
-    align: str  # a `<` or `>` for each column
+    rows: Sequence[Sequence[Cell]]  # the first is the header
+    # For each column: `>` for figures, `<` for text, `~` for text that a narrow terminal may cut short.
+    align: str
 
 
 @dataclass(frozen=True)
@@ -22,36 +38,31 @@ class Item:
 
     label: str
     text: str
+    tone: str = "plain"  # or "problem", "cure", "warning"
+    most_lines: int | None = None  # in a terminal
+
+
+Part = str | Item | Table
 
 
 @dataclass(frozen=True)
 class Section:
     title: str | None
-    parts: Sequence[str | Item | Table]
+    parts: Sequence[Part]
 
 
-def as_text(sections: Iterable[Section]) -> str:
-    def wrap(text: str, first: str = "") -> list[str]:
-        return textwrap.wrap(
-            printable(text),
-            WIDTH,
-            initial_indent=first,
-            subsequent_indent=" " * len(first),
-            break_on_hyphens=False,
-        )
+def ms(value: float | None) -> str:
+    """For a column of times."""
+    return "-" if value is None else f"{value:.3f}"
 
-    blocks = []
-    for section in sections:
-        lines = [printable(section.title)] if section.title else []
-        for part in section.parts:
-            if isinstance(part, Table):
-                lines += [f"  {line}" for line in table(part.rows, part.align)]
-            elif isinstance(part, Item):
-                lines += wrap(part.text, f"  {part.label} ")
-            else:
-                lines += wrap(part, "  " if section.title else "")
-        blocks.append("\n".join(lines))
-    return "\n\n".join(blocks)
+
+def brief_ms(value: float) -> str:
+    """For a time in a sentence: three digits, without the unit."""
+    return f"{value:.{2 if abs(value) < 9.995 else 1 if abs(value) < 999.95 else 0}f}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def as_markdown(sections: Iterable[Section]) -> str:
@@ -64,7 +75,7 @@ def as_markdown(sections: Iterable[Section]) -> str:
             blocks.append(f"### {_escaped(section.title)}")
         for part in section.parts:
             if isinstance(part, Table):
-                header, *body = (row(map(_escaped, cells)) for cells in part.rows)
+                header, *body = (row(map(_cell, cells)) for cells in part.rows)
                 rule = row("---:" if side == ">" else "---" for side in part.align)
                 blocks.append("\n".join([header, rule, *body]))
             elif isinstance(part, Item):
@@ -73,6 +84,10 @@ def as_markdown(sections: Iterable[Section]) -> str:
             else:
                 blocks.append(_escaped(part))
     return "\n\n".join(blocks)
+
+
+def _cell(cell: Cell) -> str:
+    return "█" * round(BAR_CELLS * cell.filled) if isinstance(cell, Bar) else _escaped(cell)
 
 
 def _escaped(text: str) -> str:

@@ -13,7 +13,8 @@ from nsyspipe.analysis.kernels.symbols import short_name
 from nsyspipe.analysis.timeline import Timeline
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.report import attribution, charts, diff, lanes
-from nsyspipe.report.document import Item, Table
+from nsyspipe.report.document import Bar, Item, Table
+from nsyspipe.report.palette import PALETTE
 from nsyspipe.report.waterfall import waterfall
 from nsyspipe.result import Attribution
 from nsyspipe.support.cache import cache_folder
@@ -56,9 +57,10 @@ def _render(template: str, **values: Any) -> str:
     environment.filters |= {"short_name": short_name, "shorten": shorten}
     environment.tests |= {
         "table": lambda part: isinstance(part, Table),
+        "bar": lambda cell: isinstance(cell, Bar),
         "item": lambda part: isinstance(part, Item),
     }
-    environment.globals |= {"palette": charts.PALETTE, "max_kernels": MAX_KERNELS}
+    environment.globals |= {"palette": PALETTE, "max_kernels": MAX_KERNELS}
     return environment.get_template(template).render(vega=_vega(), **values)
 
 

@@ -1,0 +1,30 @@
+"""One colour for one thing, in the terminal and on the pages."""
+
+# Cool for compute, purple for communication, warm for idle time.
+PALETTE = {
+    "gemm": "#2f6fd0",
+    "gemm_fp4": "#1b3f8f",
+    "moe": "#159a8c",
+    "attention": "#55b24f",
+    "quant": "#a9c23f",
+    "norm": "#6cc5e8",
+    "sampling": "#1f6b45",
+    "elementwise": "#8fa6d9",
+    "memory": "#9a7b5a",
+    "comm": "#8650c4",
+    "comm_wait": "#e08bd0",
+    "host_gap": "#e8663c",
+    "device_gap": "#f2b441",
+    "unexplained": "#9aa1ab",
+    "level": "#394456",
+    "excess": "#2f6fd0",
+    "floor": "#1f9d63",
+    "decode": "#2f6fd0",
+    "prefill": "#e8663c",
+    "left out": "#9aa1ab",
+    "before": "#9aa1ab",
+    "after": "#2f6fd0",
+    "slower": "#d4452f",
+    "faster": "#1f9d63",
+    "within noise": "#9aa1ab",
+}
