@@ -125,6 +125,56 @@ class Kernel(Struct):
         return 1000 * self.summed_ms / self.calls if self.calls else 0.0
 
 
+class Group(Struct):
+    """The steps of one batch."""
+
+    batch: Count | None  # None where nothing tells it
+    steps: Count
+    step_ms: Amount
+    ledger: dict[str, Amount]
+    tokens: Amount | None = None  # with a graph's padding
+    launch: str | None = None  # "whole graph", "pieces" or "eager"
+    operators: dict[str, Amount] = {}  # ms by role
+
+
+class Speculation(Struct):
+    """A step divided into the verify pass and everything else, which is there for the drafts."""
+
+    draft_ms: Amount
+    verify_ms: Amount
+    tokens_per_step: Amount | None  # for one request; None where the capture did not measure it
+    token_ms: Amount | None = None
+
+
+class Excess(Struct):
+    """A kernel, an operator or a place in the host, in one step and in a typical one."""
+
+    name: str
+    ms: Amount
+    typical_ms: Amount
+
+
+class OneStep(Struct):
+    """One step against the typical ones, on one rank."""
+
+    number: Count
+    kind: str
+    rank: int
+    start_ms: float
+    ms: Amount
+    typical_ms: Amount
+    batch: Amount | None
+    typical_batch: Amount | None
+    launch: str
+    typical_launch: str
+    ledger: dict[str, Amount]
+    typical_ledger: dict[str, Amount]
+    # The largest excess first.
+    operators: list[Excess]
+    kernels: list[Excess]
+    host: list[Excess]
+
+
 class Attribution(Struct, kw_only=True):
     schema: int = SCHEMA
     traces: list[str] = []
@@ -162,6 +212,9 @@ class Attribution(Struct, kw_only=True):
     deviation: dict[str, Amount]
     ranks: Annotated[list[RankResult], Meta(min_length=1)]
     kernels: list[Kernel]
+    groups: list[Group] = []
+    speculation: Speculation | None = None
+    step: OneStep | None = None
     floor: TraceFloor | None = None
     audit: dict[str, Any] | None = None
     bench: Bench | None = None

@@ -1,21 +1,18 @@
 """Analyse one rank on its own. The account is small, so ranks can run on threads or on a cluster."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import polars as pl
 
 from nsyspipe.analysis.damage import Damage, assess_damage
+from nsyspipe.analysis.examine import Setting, examine
 from nsyspipe.analysis.findings import gather_evidence
 from nsyspipe.analysis.findings.evidence import Evidence, RankTimes
 from nsyspipe.analysis.intervals import DURATION
-from nsyspipe.analysis.known import Known
-from nsyspipe.analysis.layers.structure import find_structure
-from nsyspipe.analysis.ledger.across_ranks import QUIET_NS, Peers
-from nsyspipe.analysis.ledger.busy import busy_shares
-from nsyspipe.analysis.ledger.gaps import GAP_LINES, by_cause, idle_gaps
-from nsyspipe.analysis.operations import IS_COMM, LINE, prepare
+from nsyspipe.analysis.ledger.across_ranks import Peers
+from nsyspipe.analysis.ledger.gaps import by_cause
+from nsyspipe.analysis.operations import IS_COMM
 from nsyspipe.analysis.phases import Phase
-from nsyspipe.analysis.steps.find import Overrides, find_steps
 from nsyspipe.analysis.steps.kinds import KIND
 from nsyspipe.result import BLOCKS, LINES, NS_PER_MS
 from nsyspipe.trace.model import Rank
@@ -51,6 +48,11 @@ class Account:
         return self.steps.filter(self.phase.includes)
 
     @property
+    def numbered(self) -> pl.DataFrame:
+        """The steps that a result lists, each with the `number` by which a user names it."""
+        return self.steps.filter(KIND != "cut").with_row_index("number")
+
+    @property
     def largest_batch(self) -> int | None:
         batch: int | None = self.counted.select(pl.coalesce("requests", "tokens").max()).item()
         return batch
@@ -60,36 +62,19 @@ class Account:
         return self.step_ms - (self.ledger["host_gap"] + self.ledger["device_gap"] + self.unknown_gap_ms)
 
 
-def account_for(
-    rank: Rank, peers: Peers, names: pl.DataFrame, phase: Phase, overrides: Overrides, known: Known
-) -> Account:
-    found = find_steps(rank, prepare(rank, names, peers.waits), names, peers, overrides, known)
-    of_phase = found.table.filter(phase.includes)
-    structure = find_structure(rank, found.ops, names, found.table, phase)
-    counted = of_phase if of_phase.height else found.table
-    analysed = pl.col("step").is_in(counted["step"].implode()).alias("analysed")
-    ops = found.ops.with_columns(structure.block, analysed)
-    shares = busy_shares(ops, found.table["start_ns"]).with_columns(analysed)
-    gaps = idle_gaps(rank, ops, found.table["start_ns"])
-    # A wait for requests is no part of the prefill step in which it falls.
-    follows_prefill = found.table.select((KIND == "prefill") & (pl.col("idle_ns") > 0)).to_series()
-    is_wait = gaps.table.select(pl.sum_horizontal(GAP_LINES) > QUIET_NS).to_series()
-    is_wait &= follows_prefill.gather(gaps.table["step"]) & (of_phase.height > 0)
-    gaps = replace(gaps, table=gaps.table.with_columns(analysed & ~pl.lit(is_wait), is_wait=is_wait))
-    steps = _with_ledgers(found.table, shares, gaps.table)
-
+def account_for(rank: Rank, peers: Peers, setting: Setting) -> Account:
+    found, names, phase = examine(rank, peers, setting), setting.names, setting.phase
+    steps, ops, shares, gaps, structure = found.steps, found.ops, found.shares, found.gaps, found.structure
+    of_phase = steps.filter(phase.includes)
     step_count = max(of_phase.height, 1)
     per_step = step_count * NS_PER_MS
-    means = steps.filter(analysed).select(pl.col("ms", *LINES).sum() / step_count).row(0, named=True)
+    means = steps.filter("analysed").select(pl.col("ms", *LINES).sum() / step_count).row(0, named=True)
     chosen = gaps.table["analysed"]
     sites = gaps.sites(rank, chosen)
     spent = _spent(ops, shares)
     evidence = Evidence()
     if of_phase.height:
-        marked = steps.with_columns(analysed)
-        evidence = gather_evidence(
-            RankTimes(rank, names["name"], ops, shares, gaps, marked, structure.layers)
-        )
+        evidence = gather_evidence(RankTimes(rank, names["name"], ops, shares, gaps, steps))
     return Account(
         rank=rank.number,
         group=peers.group,
@@ -108,22 +93,6 @@ def account_for(
         layer=structure.layer,
         evidence=evidence,
         damage=assess_damage(rank, ops, of_phase),
-    )
-
-
-def _with_ledgers(table: pl.DataFrame, shares: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:
-    busy = shares.group_by("step", "line").agg(_NS.sum()).with_columns(LINE.cast(pl.String))
-    waits = gaps.filter("is_wait").group_by("step").agg(wait_ns=pl.sum_horizontal(GAP_LINES).sum())
-    idle = gaps.filter(~pl.col("is_wait")).group_by("step").agg(pl.col(GAP_LINES).sum().cast(pl.Float64))
-    by_line = pl.concat([busy, idle.unpivot(index="step", variable_name="line", value_name="ns")])
-    ledgers = by_line.group_by("step").agg(
-        (_NS * LINE.eq(line)).sum().alias(line) / NS_PER_MS for line in LINES
-    )
-    return (
-        table.join(waits, on="step", how="left", maintain_order="left")
-        .with_columns(ms=(DURATION - pl.col("wait_ns").fill_null(0)) / NS_PER_MS)
-        .join(ledgers, on="step", how="left", maintain_order="left")
-        .with_columns(pl.col(LINES).fill_null(0.0))
     )
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from nsyspipe.analysis.account import Account, account_for
 from nsyspipe.analysis.batch import find_batch, mean_of
+from nsyspipe.analysis.examine import Setting
 from nsyspipe.analysis.executor import Map
 from nsyspipe.analysis.expected_floor import FloorOptions, expected_floor
 from nsyspipe.analysis.findings import rank_findings
@@ -17,9 +18,9 @@ from nsyspipe.analysis.overhead import profiler_cost
 from nsyspipe.analysis.phases import DECODE, Phase
 from nsyspipe.analysis.steps.find import Overrides
 from nsyspipe.analysis.summary import summarise
-from nsyspipe.analysis.timeline import Timeline, typical_step
 from nsyspipe.analysis.verdict import verdict
 from nsyspipe.analysis.warnings import about_the_trace, about_times
+from nsyspipe.analysis.window import Window
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.result import Attribution
 from nsyspipe.trace.manifest import Manifest
@@ -39,20 +40,19 @@ class Options:
 
 def analyse(
     trace: Trace, manifest: Manifest, options: Options, map_ranks: Map = map
-) -> tuple[Attribution, Timeline]:
+) -> tuple[Attribution, Window]:
     names = describe_names(trace, options.rules)
     options.overrides.check(trace, names)
     peers = compare_ranks(trace.ranks, names)
     known = Known.from_manifest(manifest)
-    on_one_rank = partial(
-        account_for, names=names, phase=options.phase, overrides=options.overrides, known=known
-    )
+    setting = Setting(names, options.phase, options.overrides, known)
+    on_one_rank = partial(account_for, setting=setting)
     accounts = list(map_ranks(on_one_rank, trace.ranks, peers))
     # A prefill on one data-parallel rank holds up the others. They learn of it only now, and are redone.
     if informed := held_up_by_prefills(peers, [account.steps for account in accounts]):
         redone = map_ranks(on_one_rank, [trace.ranks[index] for index in informed], list(informed.values()))
         for index, account in zip(informed, redone, strict=True):
-            accounts[index] = account
+            accounts[index], peers[index] = account, informed[index]
     if not any(account.step_ms for account in accounts):
         raise NsyspipeError(
             "the trace's GPU operations have no length: its times are damaged. Record it again."
@@ -82,7 +82,7 @@ def analyse(
         *about_times(result, accounts, manifest),
         *floor_warnings,
     ]
-    return result, typical_step(trace, names, accounts)
+    return result, Window(trace, peers, setting, accounts)
 
 
 def _measured_step(manifest: Manifest, counted: list[Account]) -> float | None:

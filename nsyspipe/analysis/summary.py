@@ -103,7 +103,7 @@ def _step_counts(accounts: Sequence[Account]) -> StepCounts:
 
 
 def _rank(rank: Rank, account: Account) -> RankResult:
-    steps = account.steps.filter(KIND != "cut").select("kind", "ms", start_ms=pl.col("start_ns") / NS_PER_MS)
+    steps = account.numbered.select("kind", "ms", start_ms=pl.col("start_ns") / NS_PER_MS)
     return RankResult(
         rank=rank.number,
         pid=rank.pid,

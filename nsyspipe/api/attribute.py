@@ -62,9 +62,9 @@ def attribute(
     with executor(scheduler) as map_tasks:
         # Workers have their own current folder. Here, one file at a time bounds the memory.
         trace, manifest = load([path.absolute() for path in paths], map_tasks) if scheduler else load(paths)
-        document, timeline = analyse(trace, manifest or Manifest(), options, map_tasks)
+        document, window = analyse(trace, manifest or Manifest(), options, map_tasks)
     document.traces, document.bench = [path.name for path in paths], benchmark
-    return Result(document, timeline)
+    return Result(document, window)
 
 
 def classify(names: Iterable[str], *, rules: StrPath | Iterable[StrPath] = ()) -> pl.DataFrame:

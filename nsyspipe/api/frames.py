@@ -1,20 +1,26 @@
 """What `nsyspipe.attribute` returns."""
 
+from functools import cached_property
 from typing import Any
 
 import polars as pl
 from msgspec import to_builtins
 
 from nsyspipe.analysis.timeline import Timeline
+from nsyspipe.analysis.window import Window
 from nsyspipe.result import LINES, Attribution, to_dict
 
 
 class Result:
     """Where a decode step goes. Times are in ms; docs/api.md lists the frames' columns."""
 
-    def __init__(self, document: Attribution, typical_step: Timeline) -> None:
+    def __init__(self, document: Attribution, window: Window) -> None:
         self.document = document
-        self.typical_step = typical_step
+        self.window = window
+
+    @cached_property
+    def typical_step(self) -> Timeline:
+        return self.window.timeline()
 
     def __repr__(self) -> str:
         return f"<Result: {self.verdict}>"
@@ -50,11 +56,8 @@ class Result:
 
     @property
     def steps(self) -> pl.DataFrame:
-        schema = {"kind": pl.String, "start_ms": pl.Float64, "ms": pl.Float64}
-        return pl.concat(
-            pl.DataFrame(to_dict(rank.steps), schema).select(pl.lit(rank.rank).alias("rank"), pl.all())
-            for rank in self.document.ranks
-        )
+        """Each rank's steps, with their ledgers."""
+        return self.window.steps.clone()
 
     @property
     def kernels(self) -> pl.DataFrame:
@@ -73,3 +76,11 @@ class Result:
     def timeline(self) -> pl.DataFrame:
         """The operations of one typical step."""
         return self.typical_step.operations.clone()
+
+    def operations(self, step: int | str = "typical") -> pl.DataFrame:
+        """What the GPUs ran in one step: a number from `steps`, `slowest` or `typical`."""
+        return self.window.timeline(step).operations
+
+    def gaps(self, step: int | str = "typical") -> pl.DataFrame:
+        """When they ran nothing in that step, and what the host was doing."""
+        return self.window.timeline(step).gaps

@@ -8,14 +8,11 @@ import polars as pl
 
 from nsyspipe.analysis.findings.syncs import find_syncs
 from nsyspipe.analysis.ledger.gaps import Gaps
-from nsyspipe.analysis.operations import IS_MATMUL, LINE
-from nsyspipe.analysis.steps.parts import PART
 from nsyspipe.result import NS_PER_MS
 from nsyspipe.servers.situation import Launch
 from nsyspipe.trace.model import CallKind, Rank
 
 TOP_CULPRITS = 3
-USUAL_LAYERS = 8  # where the layers are unknown: more launches of the model than a speculative step's graphs
 # A pause is this long, and this many times the longest gap of a usual step. Tracing cannot make one.
 PAUSE_NS, PAUSE_TIMES_USUAL = 1_000_000, 3
 PREFILL_PAUSE_NS = 10_000_000  # a window has too few prefills to show their usual gaps, which are far shorter
@@ -70,10 +67,9 @@ class RankTimes:
         shares: pl.DataFrame,
         gaps: Gaps,
         all_steps: pl.DataFrame,
-        layers: int | None,
     ) -> None:
         self.rank, self.names, self.ops, self.shares, self.gaps = rank, names, ops, shares, gaps
-        self.all_steps = _with_piecemeal(all_steps, ops, layers)
+        self.all_steps = all_steps
         self.steps = self.all_steps.filter("analysed")
         self.syncs = find_syncs(rank, ops, names)
         self.weights = self.of_next_op(pl.col("weight"))
@@ -153,14 +149,3 @@ class RankTimes:
             .to_series()
         )
         return self.host_ns > (PAUSE_TIMES_USUAL * usual_ns).clip(PAUSE_NS).gather(self.gaps.table["step"])
-
-
-def _with_piecemeal(steps: pl.DataFrame, ops: pl.DataFrame, layers: int | None) -> pl.DataFrame:
-    """The few dozen small launches around a whole graph are not the model's."""
-    of_model = (PART == "model") & (IS_MATMUL | (LINE == "unexplained"))
-    launches = ops.select("step", "call", of_model=of_model).filter("of_model")
-    launches = launches.group_by("step").agg(launches=pl.col("call").n_unique())
-    many = pl.col("launches").fill_null(0) >= (layers or USUAL_LAYERS)
-    return steps.join(launches, on="step", how="left", maintain_order="left").with_columns(
-        piecemeal=many & ~pl.col("whole_graph")
-    )

@@ -23,7 +23,7 @@ from nsyspipe.analysis.host_functions.stacks import (
     is_result_wait,
     read_stack,
 )
-from nsyspipe.analysis.intervals import inside
+from nsyspipe.analysis.intervals import inside, position_in
 from nsyspipe.analysis.operations import MAY_BLOCK
 from nsyspipe.trace.model import CallKind, Rank, Trace
 from nsyspipe.trace.samples import Frame, Samples
@@ -71,6 +71,29 @@ def profile_host(
         _culprit(syncs, step_ms),
         any(profile.traced for profile in profiles),
     )
+
+
+def functions_at(trace: Trace, rank: Rank, spans: pl.DataFrame) -> pl.Series:
+    """For each span, the function in which most of its samples are; null where it has none.
+
+    The spans are in order and do not overlap.
+    """
+    found = pl.repeat(None, spans.height, dtype=pl.String, eager=True)
+    for samples in trace.samples:
+        if samples.rank == rank.number and samples.times_ns:
+            readings = (read_stack(tuple(samples.frames[i] for i in each), True) for each in samples.stacks)
+            names = [bare_name(_owner(reading)) if reading.owners else None for reading in readings]
+            times = pl.Series(samples.times_ns, dtype=pl.Int64)
+            span = position_in(spans["start_ns"], times)
+            commonest = (
+                pl.DataFrame({"span": span, "name": pl.Series(names, dtype=pl.String).gather(samples.order)})
+                .filter(times < spans["end_ns"].gather(span))
+                .drop_nulls()
+                .group_by("span")
+                .agg(pl.col("name").mode().min())
+            )
+            found.scatter(commonest["span"], commonest["name"])
+    return found
 
 
 def _ms(function: HostFunction) -> float:

@@ -10,7 +10,7 @@ from nsyspipe.trace.model import CallKind, Rank
 
 GAP_LINES = ("host_gap", "device_gap", "unexplained")
 _KIND, _NS = pl.col("kind"), pl.col("ns")
-_CAUSES = {
+CAUSES = {
     "host_code": _KIND.is_null(),
     "launch": _KIND == CallKind.LAUNCH,
     "graph_launch": _KIND == CallKind.GRAPH_LAUNCH,
@@ -59,7 +59,7 @@ class Gaps:
 
 
 def by_cause(sites: pl.DataFrame) -> dict[str, int]:
-    return sites.select(**{cause: _NS.filter(fits).sum() for cause, fits in _CAUSES.items()}).row(
+    return sites.select(**{cause: _NS.filter(fits).sum() for cause, fits in CAUSES.items()}).row(
         0, named=True
     )
 
