@@ -7,8 +7,10 @@ from msgspec.structs import asdict
 
 from nsyspipe.analysis.known import Known
 from nsyspipe.errors import NsyspipeError
-from nsyspipe.floor import Serving, floor, read_config
+from nsyspipe.floor.config import read_config
 from nsyspipe.floor.result import TraceFloor
+from nsyspipe.floor.roofline import floor
+from nsyspipe.floor.serving import Serving
 from nsyspipe.result import Attribution, Notice
 from nsyspipe.servers import server_named
 from nsyspipe.trace.manifest import Manifest

@@ -1,22 +1,14 @@
-"""A whole capture: record, export, and prove the result by analysing it."""
+"""A whole capture: take it where the server runs, and prove it here by analysing it."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from nsyspipe.capture import record
-from nsyspipe.capture.folders import hand_to_sudo_user, only_capture_into, only_capture_of, require_unused
-from nsyspipe.capture.processes import find_tree
 from nsyspipe.capture.request import Progress, Request
-from nsyspipe.capture.target import Target, find_target, health
+from nsyspipe.capture.take import EXPORT_NAME, TakeFailed, Taken, take
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.result import Attribution
-from nsyspipe.support.files import replacing
-from nsyspipe.support.nsys import export
-from nsyspipe.trace.manifest import Manifest, write_manifest
-from nsyspipe.trace.samples import write_samples
-
-EXPORT_NAME = "trace.sqlite"
+from nsyspipe.trace.manifest import Manifest, read_manifest
 
 
 class CaptureFailed(NsyspipeError):
@@ -25,68 +17,34 @@ class CaptureFailed(NsyspipeError):
         self.result = result  # the ledger of whatever was recorded
 
 
-def capture(request: Request) -> Attribution:
-    """Returns what `attribute` makes of the capture."""
-    with only_capture_into(request.folder):
-        require_unused(request.folder)
-        return _capture(request, Progress(request.yes))
-
-
-def _capture(request: Request, progress: Progress) -> Attribution:
-    tree = find_tree(request.pid)
-    result = well = None
-    with only_capture_of(tree.ranks[0].pid) as lock:
-        target = find_target(tree, request.url)
-        record.check_and_ask(target, request, progress)
-        try:
-            if request.via_torch:
-                recorded = record.record_with_torch(target, request, progress)
-            else:
-                recorded = record.record_with_nsys(target, request, progress, lock)
-            for user in recorded.manifest.other_gpu_users:
-                who = f"pid {user.pid} ({user.busy_percent:.0f}% busy)" if user.pid else "another process"
-                progress.warn(
-                    f"{who} also used GPU {user.gpu}, which makes the server's kernels take longer."
-                )
-            progress.stage("checking that the server is well")
-            well = health(target)
-            progress.note(well[1])
-            manifest = _complete(recorded, target, request.folder, progress)
-            progress.stage("analysing")
-            result = _attribute(request.folder, manifest)
-            _verify(result, manifest, target, request.folder)
-            if not well[0]:
-                raise NsyspipeError("the capture is whole, but the server gave no tokens after it.")
-        except NsyspipeError as error:
-            aftermath = f"{_salvage(request.folder)}\n{(well or health(target))[1]}"
-            raise CaptureFailed(f"failed while {progress.current}: {error}\n{aftermath}", result) from error
-        except KeyboardInterrupt:
-            progress.say(f"Interrupted while {progress.current}. {_salvage(request.folder)}")
-            progress.say((well or health(target))[1])
-            raise
-        finally:
-            hand_to_sudo_user(request.folder)
-    progress.stage(
-        f"saved in {request.folder}. It holds keys and environments: share it through `nsyspipe scrub`."
-    )
+def capture(request: Request, take: Callable[[Request, Progress], Taken] = take) -> Attribution:
+    """Returns what `attribute` makes of the capture. `take` may do its work on other machines."""
+    progress, folder = Progress(request.yes), request.folder
+    try:
+        taken = take(request, progress)
+        result = _analyse(folder, taken, progress)
+    except TakeFailed as error:
+        raise CaptureFailed(f"{error}\n{_salvage(folder)}\n{error.health}", None) from error
+    except KeyboardInterrupt:
+        progress.say(_salvage(folder))
+        raise
+    progress.stage(f"saved in {folder}. It holds keys and environments: share it through `nsyspipe scrub`.")
     return result
 
 
-def _complete(recorded: record.Recorded, target: Target, folder: Path, progress: Progress) -> Manifest:
-    from nsyspipe.audit import audit
-    from nsyspipe.trace.trim import trim
-
-    manifest = replace(recorded.manifest, audit=audit([rank.pid for rank in recorded.manifest.ranks]))
-    if recorded.samples:
-        write_samples(folder, recorded.samples)
-    if recorded.window_ns:
-        progress.stage("exporting the report")
-        with replacing(folder / EXPORT_NAME, 0o600) as partial:
-            export(folder / manifest.traces[0], partial, target.nsys)
-            trim(partial, recorded.window_ns)
-        manifest = replace(manifest, traces=[EXPORT_NAME])
-    write_manifest(folder, manifest)
-    return manifest
+def _analyse(folder: Path, taken: Taken, progress: Progress) -> Attribution:
+    progress.stage("analysing")
+    result = None
+    try:
+        manifest = read_manifest(folder) or Manifest()
+        result = _attribute(folder, manifest)
+        _verify(result, manifest, taken, folder)
+        if not taken.well:
+            raise NsyspipeError("the capture is whole, but the server gave no tokens after it.")
+    except NsyspipeError as error:
+        said = f"failed while analysing: {error}\n{_salvage(folder)}\n{taken.health}"
+        raise CaptureFailed(said, result) from error
+    return result
 
 
 def _attribute(folder: Path, manifest: Manifest) -> Attribution:
@@ -108,9 +66,9 @@ def _why_not(folder: Path, manifest: Manifest) -> str:
     return f" Check that the server decodes on a GPU during the window, and record a longer one.{forked}"
 
 
-def _verify(result: Attribution, manifest: Manifest, target: Target, folder: Path) -> None:
+def _verify(result: Attribution, manifest: Manifest, taken: Taken, folder: Path) -> None:
     steps = {rank.rank: rank.decode_steps for rank in result.ranks}
-    if not target.tree.ranks_are_certain and any(steps.values()):
+    if not taken.ranks_are_certain and any(steps.values()):
         return  # of an unknown program's processes, some may have a CUDA context and no part in decoding
     lacks = {
         "could not be attached": [r for r in manifest.ranks if r.rank in manifest.missing_ranks],

@@ -1,7 +1,7 @@
 """What goes into a capture's manifest."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from importlib import metadata
 from statistics import fmean
 
@@ -32,7 +32,7 @@ def describe(target: Target, via: str) -> Manifest:
         model_config=server.model_config,
         flags=dict(server.flags),
         tp=server.tp,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         via=via,
         gpus=gpus.names,
         versions=versions | {name: value for name, value in others.items() if value},

@@ -8,13 +8,12 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.servers import known_servers
@@ -28,6 +27,7 @@ CHILD_COMMAND = re.compile(
 RANK_LAUNCHER = re.compile(r"(^|[/ ])(torchrun|torch\.distributed\.run|mpirun|mpiexec|prterun)( |$)")
 NSYS_COMMAND = re.compile(r"(\S*/)?nsys(-launcher)?( |$)")
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
+TCP_LISTEN = "0A"
 
 
 @dataclass(frozen=True)
@@ -72,20 +72,31 @@ class Process:
     def listening(self) -> dict[int, str]:
         """The URL of each TCP port that the process listens on in our network namespace, IPv4 first."""
         urls: dict[int, str] = {}
-        with suppress(psutil.Error):
-            for each in sorted(psutil.Process(self.pid).net_connections("tcp"), key=lambda each: each.family):
-                if each.status == psutil.CONN_LISTEN and each.laddr:
-                    address = ipaddress.ip_address(each.laddr.ip)
+        files = set()
+        for link in Path(f"/proc/{self.pid}/fd").glob("*"):
+            with suppress(OSError):
+                files.add(str(link.readlink()))
+        for table in ("net/tcp", "net/tcp6"):
+            for row in map(str.split, _read("self", table).splitlines()[1:]):
+                if row[3] == TCP_LISTEN and f"socket:[{row[9]}]" in files:
+                    words, port = row[1].split(":")  # the address is in 32-bit words of the machine's order
+                    packed = (int(word, 16).to_bytes(4, sys.byteorder) for word in re.findall(".{8}", words))
+                    address = ipaddress.ip_address(b"".join(packed))
                     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(str(address), str(address))
                     host = host if address.version == 4 else f"[{host}]"
-                    urls.setdefault(each.laddr.port, f"http://{host}:{each.laddr.port}")
+                    urls.setdefault(int(port, 16), f"http://{host}:{int(port, 16)}")
         return urls
 
     def environment(self) -> dict[str, str]:
         """What the process started with. One that renames itself overwrites most of it."""
-        with suppress(psutil.Error):
-            return psutil.Process(self.pid).environ()
-        return {}
+        entries = (entry.partition("=") for entry in _read(self.pid, "environ").split("\0"))
+        return {name: value for name, equals, value in entries if name and equals}
+
+    def started(self) -> float:
+        """By the wall clock. 0 if it has ended."""
+        if not (fields := _stat(self.pid)):
+            return 0
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + int(fields[19]) / _tick_rate()
 
     def variable(self, name: str) -> str | None:
         return self.environment().get(name)
@@ -144,11 +155,28 @@ def start_helper(module: str, *arguments: str, **options: Any) -> "subprocess.Po
     )
 
 
-def _read(pid: int, name: str) -> str:
+def _read(pid: int | str, name: str) -> str:
     try:
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
     except OSError:
         return ""
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields after the name, which can hold any character."""
+    return _read(pid, "stat").rpartition(") ")[2].split()
+
+
+def _tick_rate() -> int:
+    return os.sysconf("SC_CLK_TCK")
+
+
+def all_pids() -> list[int]:
+    return [int(path.name) for path in Path("/proc").iterdir() if path.name.isdecimal()]
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(map(int, _stat(pid)[11:13])) / _tick_rate()
 
 
 def read_status(pid: int) -> dict[str, str]:
@@ -167,11 +195,14 @@ def read_process(pid: int) -> Process | None:
 
 def descendants(root: Process) -> list[Process]:
     """`root` and all below it, parents first."""
-    with suppress(psutil.Error):
-        below = {child.pid for child in psutil.Process(root.pid).children(recursive=True)} - {os.getpid()}
-        found = filter(None, map(read_process, below))
-        return [root, *sorted(found, key=lambda process: (len(list(process.ancestry())), process.pid))]
-    return [root]
+    children: dict[int, list[int]] = {}
+    for pid in all_pids():
+        if fields := _stat(pid):
+            children.setdefault(int(fields[1]), []).append(pid)
+    below, level = [], [root.pid]
+    while level := sorted(child for pid in level for child in children.pop(pid, ())):
+        below += level
+    return [root, *filter(None, (read_process(pid) for pid in below if pid != os.getpid()))]
 
 
 def _server_root(process: Process) -> Process:

@@ -1,5 +1,6 @@
 """Sample a server's Python stacks with py-spy, which reads the processes' memory and never pauses them."""
 
+import json
 import linecache
 import os
 import re
@@ -10,16 +11,15 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
-
-import msgspec
-import psutil
+from typing import Any
 
 from nsyspipe.audit.checks import Unknown
 from nsyspipe.audit.host import Host
 from nsyspipe.audit.ranks import cpu_quotas
+from nsyspipe.capture.processes import cpu_seconds
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.trace.samples import BUILT_IN, Frame, Samples, Stack, samples_of, short_path, variety
 
@@ -45,21 +45,6 @@ _C_CALLS = {
     r"\.cpu\(\)|\.to\((device=)?.cpu.\)": "Tensor.cpu",
     r"\.(recv(_multipart)?|poll|wait|sched_yield)\(": "wait",
 }
-
-
-class _SourceFrame(msgspec.Struct, frozen=True):
-    name: str
-    file: str | None = None
-    line: int | None = None
-
-
-class _Thread(msgspec.Struct):
-    samples: list[tuple[int, ...]]
-
-
-class _Speedscope(msgspec.Struct):
-    profiles: list[_Thread]
-    shared: dict[str, list[_SourceFrame]]
 
 
 @dataclass
@@ -94,7 +79,7 @@ def sampling(ranks: Mapping[int, int | None]) -> Iterator[Sampled]:
             spy.stop()
         for spy in spies:
             try:
-                sampled.samples.append(msgspec.structs.replace(spy.samples(), rank=ranks[spy.pid]))
+                sampled.samples.append(replace(spy.samples(), rank=ranks[spy.pid]))
             except NsyspipeError as error:
                 failures[spy.pid] = str(error)
     for reason in dict.fromkeys(failures.values()):
@@ -115,15 +100,11 @@ def find_py_spy() -> str:
 
 def check_spare_cores(pids: Collection[int]) -> None:
     """The samplers must take no core from the server, and no part of a quota that it shares with us."""
-    try:
-        processes = [psutil.Process(pid) for pid in pids]
-        for process in processes:
-            process.cpu_percent()
-        busy = psutil.cpu_percent(LOAD_CHECK_SECONDS, percpu=True)
-        used = sum(process.cpu_percent() for process in processes) / 100
-    except psutil.Error as error:
-        raise NsyspipeError(f"cannot read the server's use of the CPU: {error}.") from error
-    spare = min(sum(1 - percent / 100 for percent in busy), len(os.sched_getaffinity(0)))
+    began, before = time.monotonic(), (sum(map(cpu_seconds, pids)), _idle_seconds())
+    time.sleep(LOAD_CHECK_SECONDS)
+    after, seconds = (sum(map(cpu_seconds, pids)), _idle_seconds()), time.monotonic() - began
+    used, idle = ((now - then) / seconds for then, now in zip(before, after, strict=True))
+    spare = min(idle, len(os.sched_getaffinity(0)))
     with suppress(Unknown, OSError, KeyError):
         spare = min([spare, *(quota - used for quota in cpu_quotas(Host(Path("/")), os.getpid()).values())])
     if spare < (needed := CORES_A_SAMPLER * len(pids)):
@@ -131,6 +112,11 @@ def check_spare_cores(pids: Collection[int]) -> None:
             f"{max(0, spare):.1f} CPU cores are spare, and unbiased samples need {needed:g}. "
             "Free a core, or raise the container's CPU limit."
         )
+
+
+def _idle_seconds() -> float:
+    """Of all cores together, with the time that they waited for a disk."""
+    return sum(map(int, Path("/proc/stat").read_text().split()[4:6])) / os.sysconf("SC_CLK_TCK")
 
 
 class _PySpy:
@@ -182,9 +168,9 @@ class _PySpy:
         if not self._seconds or not (errors := re.search(r"Errors: (\d+)", said)):
             raise NsyspipeError(_explained(said))
         try:
-            recorded = msgspec.json.decode(self._output.read_bytes(), type=_Speedscope)
+            recorded = json.loads(self._output.read_bytes())
             stacks = _driving_thread(recorded, self.pid)
-        except (OSError, ValueError, LookupError) as error:
+        except (OSError, ValueError, LookupError, TypeError) as error:
             raise NsyspipeError(f"py-spy's output cannot be read: {error}.") from error
         due = len(stacks) + int(errors[1])
         if self._queued > MAX_QUEUED_SHARE * self._seconds or due < MIN_RATE_SHARE * RATE_HZ * self._seconds:
@@ -195,9 +181,7 @@ class _PySpy:
         if len(stacks) < (1 - MAX_FAILED_SHARE) * due:
             raise NsyspipeError(f"py-spy could read only {len(stacks)} of {due} stacks.")
         samples = samples_of(stacks, self.pid, 1000 * self._seconds / due)
-        return msgspec.structs.replace(
-            samples, failed=due - len(stacks), queued_ms=1000 * self._target_queued
-        )
+        return replace(samples, failed=due - len(stacks), queued_ms=1000 * self._target_queued)
 
 
 def _queued_seconds(pid: int) -> float:
@@ -217,15 +201,16 @@ def _explained(said: str) -> str:
     return f"py-spy failed: {error[1]}" if error else "py-spy gave no samples in time."
 
 
-def _driving_thread(recorded: _Speedscope, pid: int) -> list[Stack]:
-    source = recorded.shared["frames"]
-    frames = [Frame(frame.name, short_path(frame.file or ""), frame.line or 0) for frame in source]
+def _driving_thread(recorded: dict[str, Any], pid: int) -> list[Stack]:
+    """`recorded` is in speedscope's format."""
+    source = [Frame(f["name"], f.get("file") or "", f.get("line") or 0) for f in recorded["shared"]["frames"]]
+    frames = [frame._replace(file=short_path(frame.file)) for frame in source]
 
     def stack(indexes: tuple[int, ...]) -> Stack:
         return tuple(frames[index] for index in indexes)
 
     taken = max(
-        (thread.samples for thread in recorded.profiles),
+        (list(map(tuple, thread["samples"])) for thread in recorded["profiles"]),
         key=lambda s: variety(map(stack, set(s))),
         default=[],
     )
@@ -233,11 +218,11 @@ def _driving_thread(recorded: _Speedscope, pid: int) -> list[Stack]:
     return [whole[indexes] for indexes in taken if indexes]
 
 
-def _c_call(frame: _SourceFrame, pid: int) -> Stack:
-    name = frame.file or ""
+def _c_call(frame: Frame, pid: int) -> Stack:
+    name = frame.file
     path = f"/proc/{pid}/{'root' if name.startswith('/') else 'cwd'}/{name}"
     # Unlike Path.is_file, this takes any name, and a misread stack can give any.
-    text = linecache.getline(path, frame.line or 0) if os.path.isfile(path) else ""  # noqa: PTH113
+    text = linecache.getline(path, frame.line) if os.path.isfile(path) else ""  # noqa: PTH113
     code = text.partition("#")[0]
     return next(
         ((Frame(call, BUILT_IN, 0),) for pattern, call in _C_CALLS.items() if re.search(pattern, code)), ()

@@ -32,8 +32,8 @@ def bench(
     """Time the parts of a decode step alone, at one rank's shapes."""
     from msgspec import to_builtins
 
-    from nsyspipe.floor import read_config
     from nsyspipe.floor.architectures import describe
+    from nsyspipe.floor.config import read_config
     from nsyspipe.floor.roofline import check_workload
     from nsyspipe.report.bench import render
     from nsyspipe.support.files import write_text

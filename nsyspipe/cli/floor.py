@@ -69,7 +69,8 @@ def floor(
     """Give the least time that a step can take."""
     from msgspec import to_builtins
 
-    from nsyspipe.floor import floor, read_config
+    from nsyspipe.floor.config import read_config
+    from nsyspipe.floor.roofline import floor
     from nsyspipe.floor.serving import EXPERTS, Serving
     from nsyspipe.report.floor import render
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.files import replacing
@@ -86,7 +86,7 @@ class Command:
             self._log.close()
             raise NsyspipeError(f"cannot run {nsys}: {error.strerror}. Set NSYSPIPE_NSYS.") from error
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Command":
         return self
 
     def __exit__(self, *_: object) -> None:

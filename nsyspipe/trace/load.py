@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
-from msgspec import structs
 
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.result import Notice
@@ -37,7 +36,7 @@ def load(paths: Sequence[Path], map_files: MapFiles = map) -> tuple[Trace, Manif
     notices = [*assignment.notices, *notices, *(notice for r in recordings for notice in r.notices)]
     ranks = _ranks(recordings, assignment, names)
     samples = tuple(
-        structs.replace(each, times_ns=[time + shift for time in each.times_ns]) if each.times_ns else each
+        replace(each, times_ns=[time + shift for time in each.times_ns]) if each.times_ns else each
         for own, shift in zip(numbered_samples(recordings, assignment), _shifts(recordings), strict=True)
         for each in own
     )

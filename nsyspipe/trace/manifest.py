@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.files import read_json_object, write_text
 
@@ -75,6 +73,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
+    import msgspec  # which the recorder lacks: it only writes
+
     path = folder / FILE_NAME
     if not path.is_file():
         return None

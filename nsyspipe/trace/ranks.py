@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, count
 
-from msgspec import structs
-
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.result import Notice
 from nsyspipe.trace.manifest import Manifest
@@ -93,9 +91,7 @@ def numbered_samples(recordings: Sequence[Recording], assignment: Assignment) ->
                 n for n, slot in assignment.slots.items() if (slot.file, slot.pid) == (file, samples.pid)
             ]
             if numbers:
-                own.append(
-                    structs.replace(samples, rank=samples.rank if samples.rank in numbers else numbers[0])
-                )
+                own.append(replace(samples, rank=samples.rank if samples.rank in numbers else numbers[0]))
             elif samples.times_ns is None:  # a capture took them, of a process of its server
                 own.append(samples)
         numbered.append(own)

@@ -1,13 +1,12 @@
 """Samples of a rank's Python stack, whichever profiler took them, and the file that a capture keeps."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import Annotated
-
-import msgspec
-from msgspec import Meta, Struct
+from typing import Literal, NamedTuple
 
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.servers import known_servers
@@ -16,11 +15,8 @@ from nsyspipe.support.files import read_text, write_text
 FILE_NAME = "host-samples.json"
 BUILT_IN = "<built-in>"  # the file of a function that is not written in Python
 
-Index = Annotated[int, Meta(ge=0)]
-Ms = Annotated[float, Meta(ge=1e-6, le=1e9)]
 
-
-class Frame(Struct, frozen=True, array_like=True):
+class Frame(NamedTuple):
     function: str
     file: str  # as `short_path` gives it
     line: int
@@ -29,25 +25,30 @@ class Frame(Struct, frozen=True, array_like=True):
 Stack = tuple[Frame, ...]  # the outermost call first
 
 
-class Samples(Struct, frozen=True, kw_only=True, omit_defaults=True):
+@dataclass(frozen=True, kw_only=True)
+class Samples:
     """The one thread of a process that drives its steps."""
 
     pid: int
     rank: int | None = None  # None for a scheduler that runs beside the ranks
-    interval_ms: Ms  # the time that one sample stands for
-    failed: Annotated[int, Meta(ge=0, le=10**9)] = 0  # samples that were due, but could not be read
+    interval_ms: float  # the time that one sample stands for
+    failed: int = 0  # samples that were due, but could not be read
     queued_ms: float = 0  # how long the process waited for a core meanwhile, where Linux says
-    step_ms: Ms | None = None  # the untraced step meanwhile
+    step_ms: float | None = None  # the untraced step meanwhile
     frames: list[Frame]
-    stacks: list[list[Index]]  # positions in `frames`
-    order: list[Index]  # positions in `stacks`, one for each sample
+    stacks: list[list[int]]  # positions in `frames`
+    order: list[int]  # positions in `stacks`, one for each sample
     # On the trace's clock. None if they were taken before the trace began.
-    times_ns: list[Annotated[int, Meta(ge=-(2**62), le=2**62)]] | None = None
+    times_ns: list[int] | None = None
 
     def __post_init__(self) -> None:
-        if max((i for stack in self.stacks for i in stack), default=-1) >= len(self.frames):
+        if not all(1e-6 <= ms <= 1e9 for ms in (self.interval_ms, self.step_ms) if ms is not None):
+            raise ValueError("an interval or a step is out of range")
+        if not 0 <= self.failed <= 10**9 or max(map(abs, self.times_ns or ()), default=0) > 2**62:
+            raise ValueError("a count or a time is out of range")
+        if not all(0 <= i < len(self.frames) for stack in self.stacks for i in stack):
             raise ValueError("a stack names a frame that is not there")
-        if max(self.order, default=-1) >= len(self.stacks):
+        if not all(0 <= i < len(self.stacks) for i in self.order):
             raise ValueError("a sample names a stack that is not there")
         if self.times_ns is not None and len(self.times_ns) != len(self.order):
             raise ValueError("the samples and their times differ in number")
@@ -88,16 +89,23 @@ def short_path(path: str) -> str:
     return f".../{path.rpartition('/')[2]}"
 
 
-class _Stored(Struct):
-    schema: Annotated[int, Meta(ge=1, le=1)]
+@dataclass
+class _Stored:
+    schema: Literal[1]
     processes: list[Samples]
 
 
 def encode(processes: Sequence[Samples]) -> str:
-    return msgspec.json.encode(_Stored(1, list(processes))).decode()
+    stored = [
+        {f.name: getattr(each, f.name) for f in fields(each) if getattr(each, f.name) != f.default}
+        for each in processes
+    ]
+    return json.dumps({"schema": 1, "processes": stored}, separators=(",", ":"))
 
 
 def decode(text: str | bytes, source: Path) -> tuple[Samples, ...]:
+    import msgspec  # which the recorder lacks: it only writes
+
     try:
         return tuple(msgspec.json.decode(text, type=_Stored).processes)
     except (ValueError, TypeError, RecursionError) as error:

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 import nsyspipe
-from nsyspipe.floor import read_config
+from nsyspipe.floor.config import read_config
 from nsyspipe.refserver.settings import Shape
 from nsyspipe.trace.manifest import Manifest, write_manifest
 from tests import simulated_glm5

@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import accumulate
 
 import pytest
-from msgspec import structs
 
 from nsyspipe.analysis.host_functions.profile import profile_host
 from nsyspipe.analysis.host_functions.stacks import is_result_wait
@@ -41,7 +40,7 @@ def sample(step, steps=600, seed=0, rank=0):
     generator = random.Random(seed)
     times = sorted(generator.uniform(0, ends[-1]) for _ in range(round(ends[-1])))
     samples = samples_of((stretches[bisect_right(ends, time)][0] for time in times), 100 + rank, 1.0)
-    return structs.replace(samples, rank=rank, step_ms=ends[-1] / steps)
+    return replace(samples, rank=rank, step_ms=ends[-1] / steps)
 
 
 def profile(*samples, **options):
@@ -97,13 +96,13 @@ def test_failed_reads_do_not_inflate_a_long_function():
     whole = sample(lambda n: [(stack("short"), 2.0), (stack("long"), 3.0)])
     short = next(i for i, frames in enumerate(whole.stacks) if whole.frames[frames[-1]].function == "short")
     kept = [each for i, each in enumerate(whole.order) if each != short or i % 2]
-    host = profile(structs.replace(whole, order=kept, failed=len(whole.order) - len(kept)))
+    host = profile(replace(whole, order=kept, failed=len(whole.order) - len(kept)))
     assert figures(host)["long"] == pytest.approx(3.0, rel=0.05)
 
 
 def test_an_idle_schedulers_loop_is_neither_work_nor_steps():
     idle = [(stack("schedule"), 0.5), (stack("on_idle"), 0.5)] * 1000
-    samples = structs.replace(sample(lambda n: USUAL + idle * (n % 300 == 7)), step_ms=3.0)
+    samples = replace(sample(lambda n: USUAL + idle * (n % 300 == 7)), step_ms=3.0)
     assert figures(profile(samples)) == pytest.approx({"schedule": 0.6, "run_batch": 0.4}, rel=0.15)
 
 
@@ -141,7 +140,7 @@ def test_garbage_collection_is_called_that():
     assert (called.pause.function.function, called.pause.function.line) == ("garbage collection", 7)
 
     scattered = sample(lambda n: USUAL + [(stack(f"allocates_{n}"), 60)] * (n % 200 == 3))
-    assert "garbage collection" not in figures(profile(structs.replace(scattered, queued_ms=170)))
+    assert "garbage collection" not in figures(profile(replace(scattered, queued_ms=170)))
     automatic = profile(scattered)
     assert (automatic.pause.function.function, automatic.pause.count) == ("garbage collection", 3)
     assert figures(automatic)["garbage collection"] == pytest.approx(0.3, rel=0.25)

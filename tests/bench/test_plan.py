@@ -1,8 +1,10 @@
 import pytest
 
 from nsyspipe.bench.plan import Attend, AttendLatent, ExpertGemm, Gemm, HeadGemm, Index, plan
-from nsyspipe.floor import Serving, floor, read_config
 from nsyspipe.floor.architectures import describe
+from nsyspipe.floor.config import read_config
+from nsyspipe.floor.roofline import floor
+from nsyspipe.floor.serving import Serving
 from tests.floor.configs import GLM5, LLAMA_8B, QWEN3_30B
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from nsyspipe.floor import read_config
 from nsyspipe.floor.architectures import ARCHITECTURES, describe
+from nsyspipe.floor.config import read_config
 from nsyspipe.floor.shapes import GroupedAttention, LinearAttention
 from tests.floor.configs import DEEPSEEK_V4, GLM5
 

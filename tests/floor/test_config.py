@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nsyspipe.errors import NsyspipeError
-from nsyspipe.floor import floor, read_config
 from nsyspipe.floor.architectures import ARCHITECTURES, describe
+from nsyspipe.floor.config import read_config
+from nsyspipe.floor.roofline import floor
 from tests.floor.configs import DEEPSEEK_V4, GLM5, LLAMA_8B, QWEN3_30B
 
 

@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nsyspipe.errors import NsyspipeError
-from nsyspipe.floor import Serving, floor, read_config
 from nsyspipe.floor.architectures import describe
+from nsyspipe.floor.config import read_config
 from nsyspipe.floor.operators import Step, operators
-from nsyspipe.floor.serving import EXPERTS
+from nsyspipe.floor.roofline import floor
+from nsyspipe.floor.serving import EXPERTS, Serving
 from tests.floor.configs import DEEPSEEK_V4, GLM5, HYBRID, LLAMA_8B, LLAMA_70B, QWEN3_30B
 
 INT8 = {"num_bits": 8, "type": "int"}

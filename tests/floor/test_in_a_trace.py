@@ -11,9 +11,9 @@ import pytest
 import nsyspipe
 from nsyspipe.analysis.expected_floor import expected_floor
 from nsyspipe.capture.server.settings import keep, read_command_line
-from nsyspipe.floor import Serving, floor
 from nsyspipe.floor.result import TraceFloor
-from nsyspipe.floor.serving import EXPERTS
+from nsyspipe.floor.roofline import floor
+from nsyspipe.floor.serving import EXPERTS, Serving
 from nsyspipe.servers import server_named
 from tests import simulated_glm5
 from tests.floor.configs import GLM5

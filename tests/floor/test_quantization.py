@@ -1,8 +1,8 @@
 import pytest
 
 from nsyspipe.errors import NsyspipeError
-from nsyspipe.floor import Serving
 from nsyspipe.floor.architectures import describe
+from nsyspipe.floor.serving import Serving
 from tests.floor.configs import LLAMA_8B, QWEN3_30B
 
 SHARED = QWEN3_30B | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 512}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 from nsyspipe.capture.load.measurement import PARTS, SETTLING_CHUNKS, Measurement, interpret, pure_decode
 from nsyspipe.capture.load.streams import Completion, Rejected, Stream
@@ -81,7 +81,7 @@ class Load:
                 f"{self._context}. Lower --context."
             )
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Load":
         self._let_last_load_drain()
         self._others = self._server.open_requests()
         try:

@@ -3,9 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-
-from msgspec import structs
+from dataclasses import dataclass, replace
 
 from nsyspipe.capture.folders import make_private
 from nsyspipe.capture.load.command import load_command
@@ -75,7 +73,7 @@ def _untraced(measurement: Measurement | None, sampled: Sampled, progress: Progr
     for problem in sampled.problems:
         progress.warn(f"no Python functions can be named: {problem}")
     step_ms = measurement.step_ms if measurement else None
-    return Untraced(measurement, tuple(structs.replace(each, step_ms=step_ms) for each in sampled.samples))
+    return Untraced(measurement, tuple(replace(each, step_ms=step_ms) for each in sampled.samples))
 
 
 def _announced(measurement: Measurement, progress: Progress) -> Measurement:

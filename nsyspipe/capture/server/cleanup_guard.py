@@ -13,7 +13,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Self, cast
+from typing import IO, cast
 
 import nsyspipe
 from nsyspipe.capture.server.client import Client, NoAnswer
@@ -31,7 +31,7 @@ class CleanupGuard:
         self._job = client, do, undo, limit_s, attempts
         self.undone: Reply | NoAnswer | None = None
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "CleanupGuard":
         self._process = subprocess.Popen(
             [sys.executable, "-c", f"from {__name__} import main; main()"],
             stdin=subprocess.PIPE,

@@ -7,7 +7,7 @@ from typing import Any
 from nsyspipe.capture.processes import Process
 from nsyspipe.capture.server.settings import without_credentials
 from nsyspipe.errors import NsyspipeError
-from nsyspipe.floor import read_config
+from nsyspipe.floor.config import read_config
 from nsyspipe.floor.hub import HUB_CACHES, snapshot
 
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-import psutil
 import yaml
 
 from nsyspipe.capture.processes import Process
@@ -57,10 +56,10 @@ def _read_yaml(process: Process, name: str) -> dict[str, Any]:
     try:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             raise NsyspipeError(f"{name} is gone, or is no plain file of up to {MAX_FILE_BYTES >> 20} MiB.")
-        if path.stat().st_mtime > psutil.Process(process.pid).create_time() + START_TIME_ERROR_S:
+        if path.stat().st_mtime > process.started() + START_TIME_ERROR_S:
             raise NsyspipeError(f"{name} has changed since the server started.")
         document = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, psutil.Error) as error:
+    except OSError as error:
         raise NsyspipeError(f"{name} cannot be read. Run as the server's user.") from error
     except (yaml.YAMLError, ValueError, RecursionError):  # its message quotes the file, which may hold keys
         raise NsyspipeError(f"{name} is not valid YAML.") from None

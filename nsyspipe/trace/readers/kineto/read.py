@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -220,7 +220,7 @@ def read_kineto(path: Path) -> Recording:
         if by_device and process.python:
             valid_calls = pl.concat([frames[1] for frames in by_device.values()])
             if own := sample_calls(pl.concat(process.python), valid_calls, reader.names, pid):
-                samples.append(msgspec.structs.replace(own, rank=number))
+                samples.append(replace(own, rank=number))
         if not by_device and calls.height:
             silent[pid] = number
     if not workers:
