@@ -3,8 +3,7 @@
 This is a program of its own, which nothing kills, because a tracer that dies halfway takes its target along.
 
 The library is loaded by borrowing one of the process's threads. A thread that is stopped at random may hold
-malloc's lock or have data in vector registers, which ptrace-and-call does not save; so only one that is
-asleep is used.
+malloc's lock, so only one that is asleep is used.
 """
 
 import signal
@@ -12,6 +11,8 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from nsyspipe.capture.attach import ptrace
 
 # x86-64 system calls in which a thread waits for the outside world, and so holds none of libc's locks:
 # poll, select, nanosleep, accept, recvfrom, recvmsg, clock_nanosleep, epoll_wait,
@@ -36,21 +37,20 @@ def _is_asleep(pid: int, thread: int) -> bool:
 
 def inject(library: Path, pid: int) -> str | None:
     """Returns what went wrong, if anything."""
-    from pyinjector.api import PyInjectorError, attach
-
     deadline = time.monotonic() + SEARCH_SECONDS
     try:
+        functions = ptrace.c_functions(pid)
         while time.monotonic() < deadline:
             # The main thread comes last: it gets the process's signals, and one would break off the call.
             threads = sorted((int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()), key=pid.__eq__)
             for thread in threads:
                 if _is_asleep(pid, thread):
-                    with attach(thread) as injector:
+                    with ptrace.stopped(thread) as borrowed:
                         if _is_asleep(pid, thread):  # it may have woken just before it was stopped
-                            injector.inject(bytes(library))
+                            borrowed.load(library, functions)
                             return None
             time.sleep(0.01)
-    except (PyInjectorError, OSError) as error:
+    except OSError as error:
         return str(error).splitlines()[0]
     return f"none of its threads slept within {SEARCH_SECONDS} s, so none could be borrowed safely"
 

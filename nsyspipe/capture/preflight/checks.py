@@ -1,6 +1,5 @@
 """Checks of the machine, and the form that all checks have. None of them changes anything."""
 
-import importlib.util
 import os
 import re
 import shutil
@@ -72,8 +71,8 @@ def compiler() -> str:
 
 
 def may_trace(processes: Iterable[Process] = ()) -> str:
-    if os.uname().machine != "x86_64" or not importlib.util.find_spec("pyinjector"):
-        raise NsyspipeError("attaching needs x86-64 and the package pyinjector. Use `nsyspipe launch`.")
+    if os.uname().machine != "x86_64":
+        raise NsyspipeError("attaching needs x86-64. Use `nsyspipe launch`.")
     traced = False
     for process in processes:
         traced, status = True, read_status(process.pid)
