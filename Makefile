@@ -27,7 +27,7 @@ $(INSTALLED): pyproject.toml
 
 setup: $(INSTALLED) ## install into .venv
 
-demo: setup ## attribute a real trace; needs no GPU
+demo: setup ## attribute a capture of a real SGLang; needs no GPU
 	@$(NSYSPIPE) demo
 
 test: setup ## run the quick tests

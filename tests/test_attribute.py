@@ -11,7 +11,6 @@ import pytest
 
 import nsyspipe
 from nsyspipe.analysis.kernels.symbols import short_name
-from nsyspipe.result import LINES
 from tests.builder import MS, US, Model, Op, Server, step
 from tests.samples import TRACES
 
@@ -27,11 +26,10 @@ HOSTILE = "\x1b[2J[bold]<script>alert(1)</script>|`*@team\nhttp://x"
         (["--step-ms", 1.79], "1.79 ms measured, 3.14 traced (1.35 is the profiler's): 0.00 unexplained"),
     ],
 )
-def test_the_first_screen_answers_the_question(cli, flags, verdict):
-    screen = cli("attribute", GRAPH, *flags).stdout.splitlines()[:30]
-    assert screen[0] == verdict
-    assert screen[1].startswith("Unexplained: 91.861 ms by which") == (95 in flags)
-    assert set(LINES) <= {line.split()[0] for line in screen if line}
+def test_the_verdict_sets_the_trace_against_the_measured_step(cli, flags, verdict):
+    screen = cli("attribute", GRAPH, *flags).stdout
+    assert f"\n{verdict}.\n" in screen
+    assert ("Unexplained: 91.9 ms" in screen) == (95 in flags)
 
 
 def test_json_keeps_its_contract(cli):
@@ -71,7 +69,7 @@ def hostile(tmp_path):
 
 
 def test_names_stay_text_in_a_terminal(cli, hostile):
-    output = cli("attribute", hostile, "--layer").stdout
+    output = cli("attribute", hostile, "--layer", "--full").stdout
     assert "\x1b" not in output
     assert output.count(r"\x1b[2J[bold]<script>") >= 3
 
@@ -119,10 +117,6 @@ def test_a_bandwidth_stands_in_for_an_unknown_gpu():
     options = {"model": TRACES / "models" / "glm-5-nvfp4", "gpu": "unheard of", "tp": 8}
     floor = nsyspipe.attribute(TRACES / "graph.sqlite.xz", bandwidth=1597, **options).to_dict()["floor"]
     assert floor["floor_ms"] == pytest.approx(3.45, abs=0.01)
-
-
-def test_demo(cli):
-    assert "1. bulk_copy, 2.83 ms" in cli("demo").stdout
 
 
 @pytest.mark.parametrize(

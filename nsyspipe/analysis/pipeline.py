@@ -1,5 +1,6 @@
 """From a trace to its result: steps, ledger and layers on each rank, then the summary and the findings."""
 
+import logging
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -26,6 +27,8 @@ from nsyspipe.result import Attribution
 from nsyspipe.trace.manifest import Manifest
 from nsyspipe.trace.model import Trace
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Options:
@@ -41,12 +44,14 @@ class Options:
 def analyse(
     trace: Trace, manifest: Manifest, options: Options, map_ranks: Map = map
 ) -> tuple[Attribution, Window]:
+    _log.info("Classifying %s GPU operations", f"{sum(rank.ops.height for rank in trace.ranks):,}")
     names = describe_names(trace, options.rules)
     options.overrides.check(trace, names)
     peers = compare_ranks(trace.ranks, names)
     known = Known.from_manifest(manifest)
     setting = Setting(names, options.phase, options.overrides, known)
     on_one_rank = partial(account_for, setting=setting)
+    _log.info("Finding the steps and their ledgers")
     accounts = list(map_ranks(on_one_rank, trace.ranks, peers))
     # A prefill on one data-parallel rank holds up the others. They learn of it only now, and are redone.
     if informed := held_up_by_prefills(peers, [account.steps for account in accounts]):
@@ -61,6 +66,7 @@ def analyse(
     measured_ms = options.measured_ms or (
         _measured_step(manifest, counted) if options.phase.decodes else None
     )
+    _log.info("Looking for what to fix")
     result = summarise(trace, names, accounts, options.phase, measured_ms)
     result.measured_spread_ms = (
         manifest.measured_spread_ms if measured_ms and not options.measured_ms else None

@@ -6,6 +6,7 @@ import typer
 
 from nsyspipe.cli import units
 from nsyspipe.cli.outputs import check_page
+from nsyspipe.cli.progress import progress
 from nsyspipe.errors import NsyspipeError
 
 app = typer.Typer()
@@ -78,26 +79,27 @@ def attribute(
         raise NsyspipeError("--json and --markdown both write to standard output. Give one of them.")
     if html:
         check_page(html, [*traces, *(rules or ()), model, bench])
-    result = attribute(
-        traces,
-        step_ms=step_ms,
-        phase=phase,
-        rules=rules or (),
-        step_marker=step_marker,
-        step_kernel=step_kernel,
-        model=model,
-        gpu=gpu,
-        bandwidth=bandwidth,
-        tp=tp,
-        batch=batch,
-        context=context,
-        bench=bench,
-        scheduler=scheduler,
-    )
-    if html:
-        from nsyspipe.report.html import attribution_page
+    with progress("Starting"):
+        result = attribute(
+            traces,
+            step_ms=step_ms,
+            phase=phase,
+            rules=rules or (),
+            step_marker=step_marker,
+            step_kernel=step_kernel,
+            model=model,
+            gpu=gpu,
+            bandwidth=bandwidth,
+            tp=tp,
+            batch=batch,
+            context=context,
+            bench=bench,
+            scheduler=scheduler,
+        )
+        if html:
+            from nsyspipe.report.html import attribution_page
 
-        write_text(html, attribution_page(result.document, result.typical_step))
+            write_text(html, attribution_page(result.document, result.typical_step))
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     elif markdown:

@@ -2,17 +2,16 @@ import typer
 
 app = typer.Typer()
 
-TRACE = "traces/graph_kvcast.sqlite.xz"
-UNTRACED_STEP_MS = 4.83  # the server's own timing, just before the recording
+CAPTURE = "traces/servers/sglang_no_overlap"
 
 
 @app.command()
 def demo() -> None:
-    """Attribute a real trace that comes with nsyspipe. It needs no GPU."""
+    """Attribute a capture of a real SGLang that comes with nsyspipe. It needs no GPU."""
     from nsyspipe.api.attribute import attribute
     from nsyspipe.report.screen import show_result
     from nsyspipe.support.files import bundled
 
-    print("An MoE model decodes on an H100, with one planted fault: each layer casts its whole KV pool.")
-    print(f"$ nsyspipe attribute {bundled(TRACE)} --step-ms {UNTRACED_STEP_MS}\n")
-    show_result(attribute(bundled(TRACE), step_ms=UNTRACED_STEP_MS).document)
+    print("A real SGLang on an H200, started with one wrong flag:")
+    print(f"$ nsyspipe attribute {bundled(CAPTURE)}\n")
+    show_result(attribute(bundled(CAPTURE)).document)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from nsyspipe.cli.outputs import check_page
+from nsyspipe.cli.progress import progress
 from nsyspipe.errors import NsyspipeError
 
 app = typer.Typer()
@@ -44,7 +45,8 @@ def diff(
     percentages = limits(fail_above, fail_p99_above, fail_prefill_above)
     if html:
         check_page(html, [*before, *after, *(rules or ())])
-    document = diff_runs(before, after, rules or (), percentages)
+    with progress("Starting"):
+        document = diff_runs(before, after, rules or (), percentages)
     if html:
         from nsyspipe.report.html import diff_page
 

@@ -1,21 +1,18 @@
-"""What a report of `attribute` says, in order. The first screen answers the question; details follow."""
+"""The whole report of `attribute`, in order: the answer, then the details."""
 
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import asdict
 
 from nsyspipe.analysis.kernels.symbols import short_name
-from nsyspipe.report.document import Item, Section, Table, ms
-from nsyspipe.result import BLOCKS, KERNEL_LINES, LINES, Attribution, Finding
+from nsyspipe.report import summary
+from nsyspipe.report.document import Part, Section, Table, count, ms
+from nsyspipe.report.summary import EVERYTHING, Room
+from nsyspipe.report.wording import BLOCK_NAMES, CAUSES
+from nsyspipe.result import KERNEL_LINES, LINES, Attribution
 
 TOP_KERNELS = 3
 TOP_HOST_ROWS = 5
-_CAUSES = {
-    "host_code": "host code",
-    "launch": "kernel launches",
-    "graph_launch": "graph launches",
-    "cuda_call": "other CUDA calls",
-}
 _LEFT_OUT = {
     "idle": "with a wait for requests",
     "late": "waiting for late ranks",
@@ -26,56 +23,34 @@ _LEFT_OUT = {
 }
 
 
+def answer(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
+    return _with_content(
+        summary.headline(result),
+        *summary.findings(result, room),
+        summary.ledger(result, room),
+        summary.trust(result, room),
+    )
+
+
 def sections(result: Attribution, *, with_layer: bool = False) -> list[Section]:
-    found = [
-        headline(result),
-        findings(result),
-        ledger(result),
-        further_advice(result),
+    return _with_content(
+        *answer(result),
+        steps(result),
         host_gaps(result),
         host_functions(result),
-        slow_steps(result),
         blocks(result),
         ranks(result),
         top_kernels(result),
         layer(result) if with_layer else None,
-    ]
+    )
+
+
+def _with_content(*found: Section | None) -> list[Section]:
     return [section for section in found if section and section.parts]
 
 
-def percent(result: Attribution, amount: float) -> str:
-    return f"{result.percent(amount):.1f}"
-
-
-def headline(result: Attribution) -> Section:
-    parts: list[str | Item | Table] = [result.verdict, *_unexplained(result), *_steps(result)]
-    if (floor := result.floor) and floor.efficiency:
-        sizes = ", ".join(
-            f"{size} {getattr(floor, size)}" + " (assumed)" * (size in floor.assumed)
-            for size in (("batch", "context") if floor.phase == "decode" else ("tokens",))
-        )
-        ways = {"DP": floor.dp, "PP": floor.pp}
-        parallel = "".join(f" {name}{size}" for name, size in ways.items() if size > 1)
-        parts.append(
-            f"Floor: {floor.floor_ms:.2f} ms at {sizes}, TP{floor.tp}{parallel}, so the efficiency is "
-            f"{floor.efficiency:.1%}."
-        )
-    return Section(None, [*parts, *(Item("Warning:", warning.text) for warning in result.warnings)])
-
-
-def _unexplained(result: Attribution) -> Iterator[str]:
-    unknown = result.kernels_on("unexplained")
-    meanings = {
-        "outside_trace": "by which the measured step exceeds the traced one: it is spent outside these "
-        "ranks, or the window had a lighter load",
-        "unknown_kernels": "in kernels that no rule knows (add yours with --rules)"
-        + (f", chiefly {short_name(unknown[0][0].name)}" if len(unknown) == 1 else ""),
-        "graphs_without_nodes": "in CUDA graphs recorded without their kernels",
-        "missing_records": "idle where launch records or kernels are missing",
-    }
-    amounts = sorted(asdict(result.unexplained).items(), key=lambda pair: -pair[1])
-    if parts := [f"{ms(amount)} ms {meanings[key]}" for key, amount in amounts if amount >= 0.0005]:
-        yield f"Unexplained: {'; '.join(parts)}."
+def steps(result: Attribution) -> Section:
+    return Section("Steps", [*_steps(result), *_slow_steps(result), *_floor(result)])
 
 
 def _steps(result: Attribution) -> Iterator[str]:
@@ -83,7 +58,8 @@ def _steps(result: Attribution) -> Iterator[str]:
     if result.step_count:
         batch = f" at batch {result.batch:.3g} (from the {result.batch_source})" if result.batch else ""
         yield (
-            f"{result.step_count} {result.phase} steps on {len(result.ranks)} rank(s){batch}, by "
+            f"{count(result.step_count, f'{result.phase} step')} on {count(len(result.ranks), 'rank')}"
+            f"{batch}, by "
             f"{steps.method}: "
             f"min {result.min_ms:.2f}, p50 {result.p50_ms:.2f}, p99 {result.p99_ms:.2f}, "
             f"max {result.max_ms:.2f} ms."
@@ -93,53 +69,44 @@ def _steps(result: Attribution) -> Iterator[str]:
         "prefill": f"{steps.prefill} prefill of {steps.prefill_ms or 0:.2f} ms",
     }
     apart = [text for kind, text in others.items() if kind != result.phase and getattr(steps, kind)]
-    apart += [f"{count} {_LEFT_OUT[kind]}" for kind, count in steps.left_out.items() if count]
+    apart += [f"{number} {_LEFT_OUT[kind]}" for kind, number in steps.left_out.items() if number]
     if apart and result.step_count:
         idle = f" Idle: {result.idle_ms:.0f} ms in all." if result.idle_ms else ""
         yield f"Steps kept apart: {', '.join(apart)}.{idle}"
 
 
-def _finding(number: int, finding: Finding) -> Item:
-    rank = "" if finding.rank is None else f" on rank {finding.rank}"
-    return Item(f"{number}.", f"{finding.id}{rank}, {finding.ms:.2f} ms: {finding.text}")
+def _slow_steps(result: Attribution) -> Iterator[str]:
+    if not (slow := result.slow_steps):
+        return
+    largest = sorted(slow.excess.items(), key=lambda pair: -pair[1])[:3]
+    extra_ms = slow.ms - slow.typical_ms
+    excess = ", ".join(f"{line} +{amount:.2f} ms" for line, amount in largest if amount > 0.05 * extra_ms)
+    yield f"{slow.share:.0%} of the steps take {slow.ms:.2f} ms against {slow.typical_ms:.2f}: {excess}."
 
 
-def findings(result: Attribution) -> Section:
-    if not result.findings:
-        return Section(None, ["No findings."] if result.step_count else [])
-    items = [_finding(number, finding) for number, finding in enumerate(result.findings, 1)]
-    items.insert(1, Item("   Try:", result.findings[0].advice))
-    return Section("Findings, by the time that a fix would save in each step", items)
-
-
-def further_advice(result: Attribution) -> Section:
-    later = list(enumerate(result.findings, 1))[1:]
-    return Section("What else to try", [Item(f"{n}.", f"{each.id}: {each.advice}") for n, each in later])
-
-
-def ledger(result: Attribution) -> Section:
-    total = result.step_ms
-    rows = [["line", "ms", "%", "largest"]]
-    for line in LINES:
-        kernels, amount = result.kernels_on(line), result.ledger[line]
-        largest = short_name(kernels[0][0].name) if kernels else ""
-        if line == "host_gap" and amount:
-            largest = _CAUSES[max(_CAUSES, key=result.host_gap.__getitem__)]
-        rows.append([line, ms(amount), percent(result, amount), largest])
-    rows.append(["step" if result.step_count else "window", ms(total), percent(result, total), ""])
-    rows.append(["FP4, in any line", ms(result.fp4_ms), percent(result, result.fp4_ms), ""])
-    return Section("Ledger", [Table(rows, "<>><")])
+def _floor(result: Attribution) -> Iterator[str]:
+    if (floor := result.floor) and floor.efficiency:
+        sizes = ", ".join(
+            f"{size} {getattr(floor, size)}" + " (assumed)" * (size in floor.assumed)
+            for size in (("batch", "context") if floor.phase == "decode" else ("tokens",))
+        )
+        ways = {"DP": floor.dp, "PP": floor.pp}
+        parallel = "".join(f" {name}{size}" for name, size in ways.items() if size > 1)
+        yield (
+            f"Floor: {floor.floor_ms:.2f} ms at {sizes}, TP{floor.tp}{parallel}, so the efficiency is "
+            f"{floor.efficiency:.1%}."
+        )
 
 
 def host_gaps(result: Attribution) -> Section | None:
     if result.ledger["host_gap"] < 0.01 * result.step_ms:
         return None
-    causes = ", ".join(f"{ms(result.host_gap[key])} ms in {label}" for key, label in _CAUSES.items())
+    causes = ", ".join(f"{ms(result.host_gap[key])} ms in {label}" for key, label in CAUSES.items())
     rows = [["the host was in", "ms"]]
     for site in result.host_sites[:TOP_HOST_ROWS]:
         name = short_name(site.name or "outside any NVTX range")
         rows.append([name if site.kind == "cuda_call" else f"host code: {name}", ms(site.ms)])
-    parts: list[str | Item | Table] = [f"{causes}.", Table(rows, "<>")]
+    parts: list[Part] = [f"{causes}.", Table(rows, "~>")]
     if result.host_gap["graph_launch"] > 0.05 * result.step_ms > result.unexplained.graphs_without_nodes:
         parts.append("Tracing a graph's nodes slows its launch, so the time in graph launches is no finding.")
     return Section("Host gaps", parts)
@@ -151,17 +118,7 @@ def host_functions(result: Attribution) -> Section | None:
         for each in result.host_functions[:TOP_HOST_ROWS]
     ]
     title = "Python functions, whether or not the GPU waits for them"
-    return Section(title, [Table([["ms", "function", "file"], *rows], "><<")]) if rows else None
-
-
-def slow_steps(result: Attribution) -> Section | None:
-    if not (slow := result.slow_steps):
-        return None
-    largest = sorted(slow.excess.items(), key=lambda pair: -pair[1])[:3]
-    extra_ms = slow.ms - slow.typical_ms
-    excess = ", ".join(f"{line} +{amount:.2f} ms" for line, amount in largest if amount > 0.05 * extra_ms)
-    times = f"{slow.ms:.2f} ms against {slow.typical_ms:.2f}"
-    return Section("Slow steps", [f"{slow.share:.0%} of the steps take {times}: {excess}."])
+    return Section(title, [Table([["ms", "function", "file"], *rows], "><~")]) if rows else None
 
 
 def blocks(result: Attribution) -> Section | None:
@@ -181,11 +138,12 @@ def blocks(result: Attribution) -> Section | None:
         "comm": result.collectives_ms,
         "idle": result.gpu_idle_ms,
     }
-    keys = (*BLOCKS, "comm", "idle")
+    keys = BLOCK_NAMES | {"comm": "comm + comm_wait", "idle": "all gaps"}
     totals = [sum(column.get(key) or 0 for key in keys) for column in columns.values()]
-    rows = [["ms", *columns], *([key, *(ms(column.get(key)) for column in columns.values())] for key in keys)]
+    rows = [["ms", *columns]]
+    rows += [[name, *(ms(column.get(key)) for column in columns.values())] for key, name in keys.items()]
     rows.append(["step", *map(ms, [*totals[:-1], result.step_ms])])
-    parts: list[str | Item | Table] = [Table(rows, "<" + ">" * len(columns))]
+    parts: list[Part] = [Table(rows, "<" + ">" * len(columns))]
     if bench:
         parts.append(
             f"The benchmark ran in a CUDA graph on {bench.gpu} at batch {bench.batch}, context "
@@ -196,6 +154,7 @@ def blocks(result: Attribution) -> Section | None:
 
 def ranks(result: Attribution) -> Section:
     lines = [line for line in LINES if line not in KERNEL_LINES]
+    lines = [line for line in lines if any(rank.ledger[line] for rank in result.ranks)]
     rows = [["rank", "pid", "steps", "step ms", "compute", *lines]]
     for rank in result.ranks:
         amounts = [rank.step_ms, rank.compute_ms, *(rank.ledger[line] for line in lines)]
@@ -215,7 +174,7 @@ def top_kernels(result: Attribution) -> Section:
                     short_name(kernel.name, 76),
                 ]
             )
-    return Section("Top kernels of each line", [Table(rows, "<>><")])
+    return Section("Top kernels of each line", [Table(rows, "<>>~")])
 
 
 def layer(result: Attribution) -> Section:
@@ -223,4 +182,4 @@ def layer(result: Attribution) -> Section:
     for op in result.layer:
         times = [f"{1000 * amount:.1f}" for amount in (op.gap_ms, op.ms)]
         rows.append([*times, op.block or "", op.category, short_name(op.name)])
-    return Section("One typical layer", [Table(rows, ">><<<") if result.layer else "No layers were found."])
+    return Section("One typical layer", [Table(rows, ">><<~") if result.layer else "No layers were found."])

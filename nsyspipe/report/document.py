@@ -34,11 +34,11 @@ class Table:
 
 @dataclass(frozen=True)
 class Item:
-    """An entry of a list, with a short label before it."""
+    """An entry of a list, with a short label before it. Either may be empty."""
 
     label: str
     text: str
-    tone: str = "plain"  # or "problem", "cure", "warning"
+    tone: str = "plain"  # of the label; or "strong", "faint", "problem", "cure", "warning"
     most_lines: int | None = None  # in a terminal
 
 
@@ -80,7 +80,7 @@ def as_markdown(sections: Iterable[Section]) -> str:
                 blocks.append("\n".join([header, rule, *body]))
             elif isinstance(part, Item):
                 label = part.label.strip()
-                blocks.append(f"**{_escaped(label)}** " * bool(label) + _escaped(part.text))
+                blocks.append((f"**{_escaped(label)}** " * bool(label) + _escaped(part.text)).strip())
             else:
                 blocks.append(_escaped(part))
     return "\n\n".join(blocks)

@@ -1,9 +1,48 @@
-"""A result in a terminal."""
+"""A result in a terminal: by default as much of the answer as fits one screen."""
 
-from nsyspipe.report.attribution import sections
-from nsyspipe.report.terminal import show
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from nsyspipe.report import attribution, terminal
+from nsyspipe.report.document import Item, Section
+from nsyspipe.report.summary import Room
 from nsyspipe.result import Attribution
+
+SCREEN_LINES = 40
+_MOST = Room(findings=4, cures=3, operators=5)
+# What gives way, in turn, until the rest fits. A cure is dropped rather than cut: half of one misleads.
+_CUTS: tuple[dict[str, Any], ...] = (
+    {"evidence_lines": 2},
+    {"ledger_rows": 10},
+    {"cures": 2},
+    {"evidence_lines": 1},
+    {"operators": 3},
+    {"ledger_rows": 8},
+    {"cures": 1},
+    {"ledger_rows": 6},
+    {"warnings": 3, "findings": 3},
+    {"operators": 0},
+    {"warning_lines": 2, "findings": 1},
+    {"warnings": 1, "ledger_rows": 4},
+    {"first_lines": 4},
+    {"first_lines": 2, "warnings": 0},
+)
+_MORE = Item("`attribute --full` prints the rest, and `--html FILE` a page to explore.", "", "faint")
 
 
 def show_result(result: Attribution, *, full: bool = False, with_layer: bool = False) -> None:
-    show(sections(result, with_layer=with_layer))
+    if full:
+        terminal.show(attribution.sections(result, with_layer=with_layer))
+    else:
+        layer = [attribution.layer(result)] if with_layer else []
+        terminal.show([*one_screen(result, terminal.terminal_width()), *layer])
+
+
+def one_screen(result: Attribution, width: int) -> list[Section]:
+    for room in accumulate(_CUTS, lambda room, cut: replace(room, **cut), initial=_MOST):
+        *sections, trust = attribution.answer(result, room)
+        sections.append(replace(trust, parts=[*trust.parts, _MORE]))
+        if len(terminal.lay_out(sections, width)) <= SCREEN_LINES:
+            break
+    return sections

@@ -19,7 +19,14 @@ PIPE_WIDTH = 100
 NARROWEST, WIDEST = 40, 120  # longer lines are hard to read
 INDENT = "  "
 _LEAST_TEXT_WIDTH = 12
-_TONES = {"plain": "", "problem": "bold red", "cure": "bold green", "warning": "bold yellow"}
+_TONES = {
+    "plain": "",
+    "strong": "bold",
+    "faint": "dim",
+    "problem": "bold red",
+    "cure": "bold green",
+    "warning": "bold yellow",
+}
 _CELL_STYLES = {"slower": "red", "faster": "green"}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _TO_ASCII = str.maketrans("█▉▊▋▌▍▎▏…µ", "#####|||~u")
@@ -56,7 +63,9 @@ def lay_out(sections: Iterable[Section], width: int) -> list[Text]:
             if isinstance(part, Table):
                 lines += _table(console, part)
             elif isinstance(part, Item):
-                label = Text.assemble(indent, (printable(part.label), _TONES[part.tone]), " ")
+                label = Text.assemble(
+                    indent, (printable(part.label), _TONES[part.tone]), " " * bool(part.label)
+                )
                 lines += _wrapped(console, label, _prose(part.text), part.most_lines)
             else:
                 lines += _wrapped(console, indent, _prose(part))

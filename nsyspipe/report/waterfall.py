@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from nsyspipe.report.wording import BLOCK_NAMES
 from nsyspipe.result import LINES, Attribution
 
 _OUTSIDE_BLOCKS = ("host_gap", "device_gap", "comm_wait", "comm")
@@ -53,7 +54,7 @@ def waterfall(result: Attribution) -> list[Bar]:
     descent.mark("kernels")
     least = floor.blocks_with_replication
     for block, ms in (result.blocks or {}).items():
-        descent.take(f"{block} over its floor", ms - least[block], "excess")
+        descent.take(f"{BLOCK_NAMES[block]}, over its floor", ms - least[block], "excess")
     descent.take("kernels over the floor", descent.level_ms - floor.floor_ms - floor.replicated_ms, "excess")
     descent.take("replicated weights", floor.replicated_ms, "excess")
     descent.mark("floor", "floor")

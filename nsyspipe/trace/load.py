@@ -1,5 +1,6 @@
 """From the paths that a user names to one Trace."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -86,6 +87,7 @@ def _with_captured_samples(recordings: list[Recording], folder: Path) -> list[Re
 
 
 def read_file(path: Path) -> Outcome:
+    logging.getLogger(__name__).info("Reading %s", path.name)
     try:
         with reading(path):
             return reader_for(path).read(path)

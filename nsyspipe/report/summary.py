@@ -1,0 +1,182 @@
+"""The answer: the step against its floor, what to fix first, the ledger, and how far to trust them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import asdict
+
+from nsyspipe.analysis.kernels.symbols import short_name
+from nsyspipe.report.document import Bar, Cell, Item, Part, Section, Table, brief_ms, count, ms
+from nsyspipe.report.wording import CAUSES, percent
+from nsyspipe.result import LINES, Attribution, Finding
+from nsyspipe.servers import server_named
+
+LEAST_MS = 0.0005  # less prints as zero
+ALL = 10**9
+
+
+@dataclass(frozen=True)
+class Room:
+    """How much of each part to say. By default everything."""
+
+    findings: int = ALL  # that are described; the others are only named
+    cures: int = ALL
+    first_lines: int | None = None  # for the first finding's evidence, and again for its cure
+    evidence_lines: int | None = None  # for each later finding
+    ledger_rows: int = ALL
+    operators: int = ALL
+    warnings: int = ALL  # that are spelled out
+    warning_lines: int | None = None
+
+
+EVERYTHING = Room()
+
+
+def headline(result: Attribution) -> Section:
+    return Section(None, [Item(answer(result), "", "strong"), *_circumstances(result)])
+
+
+def answer(result: Attribution) -> str:
+    if not result.step_count:
+        return f"No {result.phase} step found in this window of {brief_ms(result.step_ms)} ms."
+    step_ms = result.measured_ms or result.step_ms
+    text = f"A {result.phase} step takes {brief_ms(step_ms)} ms" + " while traced" * (not result.measured_ms)
+    if not (floor := result.floor) or not floor.floor_ms:
+        return f"{text}."
+    times = step_ms / floor.floor_ms
+    return f"{text}, {times:.{1 if times < 9.95 else 0}f} times its floor of {brief_ms(floor.floor_ms)} ms."
+
+
+def _circumstances(result: Attribution) -> Iterator[str]:
+    server = server_named(result.server)
+    gpus = {rank.gpu for rank in result.ranks}
+    gpu = (gpus.pop() or "").removeprefix("NVIDIA ")[:40] if len(gpus) == 1 else ""
+    facts = [
+        server.title if server.name else "",
+        count(len(result.ranks), "rank") + f" on {gpu}" * bool(gpu),
+        *_sizes(result),
+    ]
+    text = f"{', '.join(filter(None, facts))}."
+    other = "prefill" if result.phase == "decode" else "decode"
+    if others := getattr(result.steps, other):
+        text += f" `--phase {other}` explains its {count(others, f'{other} step')}."
+    yield text
+
+
+def _sizes(result: Attribution) -> Iterator[str]:
+    """As the floor took them, so that an assumption shows."""
+    floor = result.floor
+    known = (
+        {"batch": result.batch, "context": None} if result.phase == "decode" else {"tokens": result.tokens}
+    )
+    for name, size in known.items() if result.step_count else ():
+        if floor and (name in floor.assumed or not size):
+            size = getattr(floor, name)
+        if size:
+            figure = f"{round(size, 1 if size < 100 else None):,}".removesuffix(".0")
+            text = f"{figure} tokens" if name == "tokens" else f"{name} {figure}"
+            yield text + " (assumed)" * bool(floor and name in floor.assumed)
+
+
+def finding_name(finding: Finding) -> str:
+    return finding.id if finding.rank is None else f"{finding.id} on rank {finding.rank}"
+
+
+def findings(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
+    if not result.findings:
+        text = "No findings: none of the faults that nsyspipe knows takes a notable share."
+        return [Section(None, [text] if result.step_count else [])]
+    first, *later = result.findings
+    parts: list[Part] = []
+    labels = [f"{brief_ms(finding.ms)} ms" for finding in later[: room.findings - 1]]
+    width = max(map(len, labels), default=0)
+    for place, (finding, label) in enumerate(zip(later, labels, strict=False), 1):
+        text = f"{finding_name(finding)}: {finding.text}"
+        parts.append(Item(label.rjust(width), text, "problem", room.evidence_lines))
+        if place < room.cures:
+            parts.append(Item("Try:".rjust(width), finding.advice, "cure"))
+    if rest := later[len(labels) :]:
+        named = ", ".join(f"{finding_name(each)} {brief_ms(each.ms)} ms" for each in rest)
+        parts.append(Item("Also:".rjust(width), f"{named}.", most_lines=room.evidence_lines))
+    return [
+        Section(
+            f"Fix first: {finding_name(first)}, to save {brief_ms(first.ms)} ms a step",
+            [
+                Item("Why:", first.text, "problem", room.first_lines),
+                Item("Try:", first.advice, "cure", room.first_lines),
+            ],
+        ),
+        Section("Then, to save", parts),
+    ]
+
+
+def occupied_lines(result: Attribution) -> list[str]:
+    """The largest first."""
+    lines = [line for line in LINES if result.ledger[line] >= LEAST_MS]
+    return sorted(lines, key=lambda line: -result.ledger[line])
+
+
+def ledger(result: Attribution, room: Room = EVERYTHING) -> Section:
+    lines = occupied_lines(result)
+    shown = lines if len(lines) <= room.ledger_rows else lines[: room.ledger_rows - 1]
+    largest_ms = max(result.ledger.values())
+
+    def row(label: str, amount: float, colour: str, chiefly: str) -> list[Cell]:
+        return [label, ms(amount), percent(result, amount), Bar(amount / largest_ms, colour), chiefly]
+
+    rows = [row(line, result.ledger[line], line, _largest_on(result, line)) for line in shown]
+    if rest := lines[len(shown) :]:
+        rest_ms = sum(result.ledger[line] for line in rest)
+        rows.append(row(f"{len(rest)} more", rest_ms, "unexplained", ", ".join(rest)))
+    if result.fp4_ms >= LEAST_MS:
+        rows.append(
+            ["(FP4)", ms(result.fp4_ms), percent(result, result.fp4_ms), "", "within the lines above"]
+        )
+    title = f"Ledger of the whole window: {brief_ms(result.step_ms)} ms"
+    if result.step_count:
+        title = (
+            f"Ledger of {count(result.step_count, 'traced step')}: mean {brief_ms(result.step_ms)} ms, "
+            f"p50 {brief_ms(result.p50_ms)}, p99 {brief_ms(result.p99_ms)}"
+        )
+    return Section(title, [Table([["line", "ms", "%", "", "largest"], *rows], "<>><~")])
+
+
+def _largest_on(result: Attribution, line: str) -> str:
+    if line == "host_gap":
+        site = next(iter(result.host_sites), None)
+        if site and site.name and 2 * site.ms > result.ledger[line]:
+            return short_name(site.name)
+        return CAUSES[max(CAUSES, key=result.host_gap.__getitem__)]
+    if kernels := result.kernels_on(line):
+        return short_name(kernels[0][0].name)
+    return {"comm_wait": "waiting for other ranks", "device_gap": "between launched kernels"}.get(line, "")
+
+
+def trust(result: Attribution, room: Room = EVERYTHING) -> Section:
+    """What is unexplained, and the warnings."""
+    parts: list[Part] = [f"{result.verdict}."]
+    if unexplained := _unexplained(result):
+        parts.append(Item("Unexplained:", unexplained, "warning", room.first_lines))
+    spelled_out = result.warnings[: room.warnings]
+    parts += [Item("Warning:", each.text, "warning", room.warning_lines) for each in spelled_out]
+    if rest := result.warnings[room.warnings :]:
+        named = ", ".join(dict.fromkeys(each.id for each in rest))
+        parts.append(Item("More warnings:", f"{named}.", "warning", room.warning_lines))
+    return Section(None, parts)
+
+
+def _unexplained(result: Attribution) -> str:
+    unknown = result.kernels_on("unexplained")
+    meanings = {
+        "outside_trace": "that the trace lacks: it is spent outside these ranks, or the window had a "
+        "lighter load",
+        "unknown_kernels": "in kernels that no rule knows"
+        + (f", chiefly {short_name(unknown[0][0].name)}" if unknown else "")
+        + " (see `--rules`)",
+        "graphs_without_nodes": "in CUDA graphs that were recorded without their kernels",
+        "missing_records": "idle, where launch records or kernels are missing",
+    }
+    amounts = sorted(asdict(result.unexplained).items(), key=lambda pair: -pair[1])
+    least_ms = max(0.005, result.step_ms / 2000)
+    parts = [f"{brief_ms(amount)} ms {meanings[key]}" for key, amount in amounts if amount >= least_ms]
+    return f"{'; '.join(parts)}." if parts else ""
