@@ -1,6 +1,7 @@
 """What a watch sees, allows and refuses, on plain tensors."""
 
 import json
+import random
 import sys
 from types import SimpleNamespace
 
@@ -123,6 +124,53 @@ def test_as_many_layers_are_watched_as_fit(device):
     with Canary([Pool("p", layers.unbind(), None)], watch_mb=1) as canary:
         canary.replay(lambda: None, None)
     assert canary.report()["ranks"][0]["layers"] == {"p": {"0": 1, "1": 1}}
+
+
+@pytest.fixture
+def large(device, monkeypatch):
+    """Two layers that `watch_mb=1` cuts into three stripes, of 11 or 12 slots."""
+    if "nsyspipe.canary.runtime.kernels" in sys.modules:  # the interpreter takes long over each tile
+        monkeypatch.setattr(
+            "nsyspipe.canary.runtime.kernels.TILE_WORDS", 1 << (15 if device == "cpu" else 11)
+        )
+        monkeypatch.setattr(
+            "nsyspipe.canary.runtime.kernels.COMPARED_WORDS", 1 << (14 if device == "cpu" else 9)
+        )
+    return torch.zeros(2, 35, 1 << 14, device=device)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_stripes_allow_all_that_the_steps_since_their_last_turn_allowed(large, seed):
+    seeded = random.Random(seed)
+    pool = Pool("p", large.unbind(), paged())
+    with Canary([pool], watch_mb=1, rotate_every=2, min_batch=2, steps=14) as canary:
+        while not canary.report()["ranks"][0]["finished"]:
+            slots, declared = seeded.sample(range(35), seeded.choice([1, 2, 2, 3])), seeded.randrange(35)
+            if (chance := seeded.random()) < 0.4:
+                canary.declare(slots=[declared] if chance > 0.1 else None)
+                large[:, declared] += 1
+            step(canary, large.transpose(0, 1), *slots)
+    (rank,) = canary.report()["ranks"]
+    assert (canary.report()["verdict"], rank["settings"]["stripes"]) == ("clean", 3)
+    assert rank["layers"] == {"p": {"0": 8, "1": 6}}
+
+
+@pytest.mark.parametrize(
+    ("at", "slot", "steps", "expected"),
+    [
+        (3, 10, None, (3, 3, "replay")),  # in the stripe whose turn it is
+        (3, 11, None, (2, 4, "between")),
+        (3, 34, None, (3, 5, "between")),
+        (5, 22, None, (4, 6, "between")),  # before the next layer's turn, every stripe is read
+        (2, 22, 4, (1, 3, "between")),  # and so it is in the last step
+    ],
+)
+def test_a_write_anywhere_in_a_striped_layer_is_found_with_its_steps(large, at, slot, steps, expected):
+    with Canary([Pool("p", large.unbind(), paged())], watch_mb=1, rotate_every=2, steps=steps) as canary:
+        for number in range(7):
+            stray = lambda number=number: large[0, slot, 7].add_(number == at)  # noqa: E731
+            step(canary, large.transpose(0, 1), 1 + number, also=stray)
+    assert found(canary, "since_step", "step", "where", "layer", "slot") == [(*expected, 0, slot)]
 
 
 @pytest.mark.parametrize("width", [1, 4, 16])

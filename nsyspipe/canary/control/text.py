@@ -72,7 +72,12 @@ def _first(finding: Report) -> list[str]:
         f"  pool {finding['pool']}, layer {finding['layer']}, page {finding['page']}, slot {_slot(finding)}: "
         f"{CAUSES[finding['cause']]}, {PLACES[finding['where']]}",
     ]
-    if finding["where"] == "between":
+    if (since := finding.get("since_step", finding["step"])) < finding["step"]:
+        lines.append(
+            f"  It was written in or between steps {since} to {finding['step']}: a step reads only a "
+            "stripe of so large a layer. For the exact step, arm the canary without watch_mb."
+        )
+    elif finding["where"] == "between":
         lines.append(
             f"  The writer is outside the graph, or in an unwatched replay: {count} ran in this gap."
             if (count := finding["unwatched_before"])

@@ -5,6 +5,7 @@ import multiprocessing.util
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import Any, TypeVar
 import torch
 
 from .agreement import Agreement
-from .device import private
 from .eager import Comparison
 from .layout import Layout
 from .log import Log, explain
@@ -21,7 +21,7 @@ from .pool import Pool
 from .process import capturing
 from .recorder import PHASES, Recorder, Step
 from .rules import BlockTable, Rows
-from .scanner import COUNTERS, RECORDED
+from .scanner import RECORDED
 from .summary import summarise
 from .timer import SAMPLED_EVERY, Timer
 from .watch import Watch, allowed_rows
@@ -42,6 +42,8 @@ class Canary:
 
     # Why something else may write the pools at any time. Then only the running requests' slots are guarded.
     _other_writer: str | None = None
+    # Whether all pools always get the same batch and declarations. One launch then scans all, if alike.
+    _pools_agree = False
 
     def __init__(
         self,
@@ -65,24 +67,25 @@ class Canary:
                 raise ValueError(f"{name} must be from 1 to {MAX_STEPS}, not {count}")
         if not 0 <= tolerance < 1:
             raise ValueError(f"tolerance must be at least 0 and below 1, not {tolerance}")
-        self._limit, self._min_batch, self._rotate_every = steps or MAX_STEPS, min_batch, rotate_every
+        self._limit, self._min_batch = steps or MAX_STEPS, min_batch
         self._between = between = between and not self._other_writer
         self._eager_every, self._tolerance = eager_every, tolerance
         self._layouts = [Layout(pool) for pool in pools]
-        at_once = _plan(self._layouts, rotate, watch_mb, snapshot_mb, bool(eager_every))
+        at_once, stripes = _plan(self._layouts, rotate, watch_mb, snapshot_mb, bool(eager_every))
+        # A rotation copies whole layers to the host, so the larger they are, the rarer it must be.
+        self._rotate_every = rotate_every * stripes
+        self._recent_steps: deque[int] = deque(maxlen=stripes)
         self._device = self._layouts[0].device
         self._on_gpu = self._device.type == "cuda"
         self._agreement = Agreement(self._agreement_name()) if eager_every else None
         self._log = self._open_log(log)
         # Ordinary tensors can be changed in any autograd mode, so that a step need not switch modes.
         with torch.inference_mode(False), self._on_device():
-            # One table for all pools, so that one copy a step shows it to the host.
-            self._counters = private((len(at_once), COUNTERS), torch.int64, self._device).zero_()
-            self._published = torch.zeros_like(self._counters, device="cpu", pin_memory=self._on_gpu)
-            self._watches = [
-                Watch(layout, count, not probe, counters)
-                for (layout, count), counters in zip(at_once.items(), self._counters, strict=True)
-            ]
+            first, *others = at_once
+            together = self._pools_agree and all(map(first.is_like, others))
+            groups = [[first, *others]] if together else [[layout] for layout in at_once]
+            self._watches = [Watch(group, at_once[group[0]], stripes, not probe) for group in groups]
+        self._watched_layouts = [watch.layout for watch in self._watches]
         self._log.write(
             "watching",
             pools=[_describe(layout, probe) for layout in self._layouts],
@@ -93,8 +96,9 @@ class Canary:
             eager_every=eager_every,
             tolerance=tolerance,
             other_writer=self._other_writer,
+            stripes=stripes,
         )
-        self._recorder = Recorder(self._log, self._watches, self._published)
+        self._recorder = Recorder(self._log, self._watches)
         self._lock = threading.RLock()
         self._calls = self._watched = self._unwatched = 0
         self._transfers_until = 0  # the last tick at which a declared transfer may land
@@ -102,7 +106,7 @@ class Canary:
         self._stream: torch.cuda.Stream | None = None
         self._stream_handle: int | None = None
         self._follow_stream()
-        self._timer = Timer(self._recorder.gpu_ms)
+        self._timer, self._timed = Timer(self._recorder.gpu_ms), False
         self._watching, self._failed, self._ended, self._in_step = True, False, False, False
         # This keeps the pinned memory alive while kernels may use it. Unlike atexit, it runs in workers too.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
@@ -165,6 +169,7 @@ class Canary:
                     self._fail(explain(error))
             self._watches.clear()
             self._layouts.clear()
+            self._watched_layouts.clear()
             self._recorder.pending.clear()
             self._at_exit.cancel()
 
@@ -206,7 +211,8 @@ class Canary:
                 self._recorder.host_ms.append(1e3 * (spent + time.perf_counter() - started))
             return result
         finally:
-            self._tidy()
+            if self._ended or not self._watching:
+                self._tidy()
 
     def _tidy(self) -> None:
         """Close a watch that is over, from the thread that replays."""
@@ -239,8 +245,8 @@ class Canary:
         comparing = self._is_eager_step(number)
         if comparing and eager is None:
             raise ValueError("eager_every is set, so replay() needs eager=")
-        self._timer.begin(self._on_gpu and self._watched % SAMPLED_EVERY == 1)
-        layouts = self._layouts if comparing else [watch.layout for watch in self._watches]
+        self._timed = self._on_gpu and self._watched % SAMPLED_EVERY == 1 and self._timer.begin()
+        layouts = self._layouts if comparing else self._watched_layouts
         rows = self._rows(layouts, batch)
         if size is None:
             size = next(
@@ -255,31 +261,36 @@ class Canary:
 
         self._recorder.begin_step()
         self._in_step = True
-        step = Step(number, size, self._unwatched, tick)
-        step.gap_checked = self._watched > 0
+        self._recent_steps.append(number)
+        since = tick - len(PHASES) * (len(self._recent_steps) - 1)
+        step = Step(number, size, self._unwatched, tick, self._recent_steps[0], self._watched > 0, [], [], [])
         group, within_group = divmod(self._watched, self._rotate_every)
+        turn = self._watched if self._watched + 1 < self._limit else None  # the last step reads all stripes
         block_table = self._block_table(batch)
         for watch in self._watches:
             if not self._between:
                 watch.declare(None, None, tick)
-            step.gap_checked &= watch.all_declared_until < tick
-            step.layers_before.append(watch.scanner.layers)
-            watch.before_replay(tick, rows[watch.layout], None if within_group else group, not self._watched)
-            step.layers.append(watch.scanner.layers)
+            step.gap_checked &= watch.all_declared_until < since
+            step.places_before.append(watch.scanner.places)
+            watch.before_replay(tick, since, rows[watch.layout], None if within_group else group, turn)
+            step.places.append(watch.scanner.places)
             if block_table:
                 watch.scanner.guard(block_table, tick + 1)
         comparison = Comparison(rows, keep, self._device) if comparing else None
         self._watched, self._unwatched = self._watched + 1, 0
-        self._timer.stamp()
+        if self._timed:
+            self._timer.stamp()
         return step, comparison
 
     def _finish(self, step: Step, comparison: Comparison | None, result: Any) -> None:
-        self._timer.stamp()
+        if self._timed:
+            self._timer.stamp()
         tick = step.tick + 1
         for watch in self._watches:
             step.all_declared.append(tick <= watch.all_declared_until)
             watch.scanner.scan_after(tick, watch.threshold(tick), only_guarded=bool(self._other_writer))
-        self._timer.stamp()
+        if self._timed:
+            self._timer.stamp()
         if comparison:
             comparison.save_replayed(result)
         else:
@@ -292,7 +303,8 @@ class Canary:
                 return
             # Undoing the eager run would undo a transfer that lands meanwhile. After a violation, either the
             # config is wrong about where the run writes, or there is a writer that nobody declared.
-            if step.tick < self._transfers_until or self._counters[:, RECORDED].any():
+            violated = any(watch.scanner.counters[RECORDED] for watch in self._watches)
+            if step.tick < self._transfers_until or violated:
                 self._agreement.decline(step.number)
             elif self._agreement.agreed(step.number):
                 try:
@@ -307,7 +319,8 @@ class Canary:
             self._fail(f"the eager comparison of step {step.number} failed: {explain(error)}")
 
     def _queue(self, step: Step) -> None:
-        self._published.copy_(self._counters, non_blocking=True)
+        for watch in self._watches:
+            watch.scanner.publish()
         self._recorder.pending.append(step)
         self._in_step = False
 
@@ -337,7 +350,7 @@ class Canary:
         if steps:
             self._transfers_until = max(self._transfers_until, until)
         for watch in self._watches:
-            if pool in (None, watch.layout.name):
+            if pool is None or pool in watch.names:
                 watch.declare(slots, pages, until)
 
     def _is_current_device(self) -> bool:
@@ -404,8 +417,9 @@ class Canary:
 
 def _plan(
     layouts: list[Layout], rotate: int | None, watch_mb: int | None, snapshot_mb: int, eager: bool
-) -> dict[Layout, int]:
-    """How many layers of each pool are watched at once."""
+) -> tuple[dict[Layout, int], int]:
+    """How many layers of each pool are watched at once, and in how many stripes. A step reads one."""
+    stripes = 1
     at_once = {one: len(one.layers) for one in layouts if one.layers}
     if not at_once:
         raise ValueError("no layer of any pool is chosen, so there is nothing to watch")
@@ -416,6 +430,7 @@ def _plan(
     if not eager:  # an eager run is undone from the snapshot, which must then hold every chosen layer
         layer_bytes = sum(layout.pages * layout.page_bytes for layout in at_once)
         fitting = watch_mb and max(1, (watch_mb << 20) // layer_bytes)
+        stripes = -(-layer_bytes // (watch_mb << 20)) if watch_mb else 1
         at_once = {one: min(count, rotate or count, fitting or count) for one, count in at_once.items()}
     needed_mb = sum(count * layout.pages * layout.page_bytes for layout, count in at_once.items()) / 2**20
     if needed_mb > snapshot_mb:
@@ -423,7 +438,7 @@ def _plan(
             f"the snapshot would take {needed_mb:.0f} MiB of host memory, and snapshot_mb is {snapshot_mb}. "
             f"Raise it, or watch fewer layers at once with `layers`{'' if eager else ' or `rotate`'}"
         )
-    return at_once
+    return at_once, stripes
 
 
 def _describe(layout: Layout, probe: bool) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class ConfiguredCanary(Canary):
     def __init__(self, config: Config, server: Server, scope: Scope, log: Log, name: str) -> None:
         self._server, self._eager, self._given_log, self._name = server, config["eager"], log, name
         pools = server.pools(scope)
-        self._other_writer = server.other_writer
+        self._other_writer, self._pools_agree = server.other_writer, bool(config["cache"])
         if self._eager and self._other_writer:
             raise ValueError(
                 f"an eager run cannot be undone safely with {self._other_writer}. Remove [eager]"

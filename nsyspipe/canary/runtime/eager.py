@@ -11,6 +11,7 @@ from .device import private_copy
 from .findings import finding
 from .layout import Layout
 from .rules import Rows, Writes
+from .scanner import Place
 
 
 class _Touched(NamedTuple):
@@ -106,7 +107,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 def _differences(
     touched: _Touched, layer: int, sides: Sequence[torch.Tensor], tolerance: float
 ) -> Iterator[dict[str, Any]]:
-    layout = touched.layout
+    layout, place = touched.layout, Place(touched.layout.name, layer)
     before, expected, replayed = (side[: len(touched.due)].cpu() for side in sides)
     for row in (expected != replayed).any(dim=1).nonzero()[:, 0].tolist():
         if tolerance and _close(layout, expected[row], replayed[row], tolerance):
@@ -115,10 +116,10 @@ def _differences(
         pairs = zip(expected[row].tolist(), replayed[row].tolist(), strict=True)
         page, owner = divmod(int(touched.due[row]), layout.page_slots)
         if torch.equal(before[row], replayed[row]):
-            yield finding(layout, "gating", "missing", layer, page, owner, {})
+            yield finding(layout, "gating", "missing", place, page, owner, {})
         else:
             changes = dict(zip(places, pairs, strict=True))
-            yield finding(layout, "wrong_data", "differs", layer, page, owner, changes)
+            yield finding(layout, "wrong_data", "differs", place, page, owner, changes)
 
 
 def _close(layout: Layout, expected: torch.Tensor, replayed: torch.Tensor, tolerance: float) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .layout import Layout
-from .scanner import BEYOND_POOL, MISSING, SENTINEL, SENTINEL_IN_USE, Evidence
+from .scanner import BEYOND_POOL, MISSING, SENTINEL, SENTINEL_IN_USE, Evidence, Place
 
 SHOWN_CHANGES = 16
 
@@ -15,7 +15,7 @@ SHOWN_CHANGES = 16
 Bytes = dict[int, tuple[int, int]]
 
 
-def from_evidence(layout: Layout, layers: list[int], evidence: list[Evidence]) -> Iterator[dict[str, Any]]:
+def from_evidence(layout: Layout, places: list[Place], evidence: list[Evidence]) -> Iterator[dict[str, Any]]:
     """One finding for each slot in the evidence of one scan."""
     owners = layout.owners.tolist()
     slots: dict[tuple[int, int, int, int], Bytes] = defaultdict(dict)
@@ -47,11 +47,11 @@ def from_evidence(layout: Layout, layers: list[int], evidence: list[Evidence]) -
             verdict, cause = "gating", "not_due"
         else:
             verdict, cause = "aliasing", "sentinel" if mark == SENTINEL else "stray"
-        yield finding(layout, verdict, cause, layers[position], page, owner, changes)
+        yield finding(layout, verdict, cause, places[position], page, owner, changes)
 
 
 def finding(
-    layout: Layout, verdict: str, cause: str, layer: int, page: int, owner: int, changes: Bytes
+    layout: Layout, verdict: str, cause: str, place: Place, page: int, owner: int, changes: Bytes
 ) -> dict[str, Any]:
     changed = sorted(offset for offset, (old, new) in changes.items() if old != new)
     shown: list[dict[str, Any]] = []
@@ -74,8 +74,8 @@ def finding(
     return {
         "verdict": verdict,
         "cause": cause,
-        "pool": layout.name,
-        "layer": layer,
+        "pool": place.pool,
+        "layer": place.layer,
         "page": page,
         "slot": page * layout.page_slots + owner if owner >= 0 else None,
         "changed_bytes": len(changed),

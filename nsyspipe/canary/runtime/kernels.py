@@ -32,6 +32,7 @@ RECORDED = tl.constexpr(scanner.RECORDED)
 TICK = tl.constexpr(scanner.TICK)
 WRITES_SEEN = tl.constexpr(scanner.WRITES_SEEN)
 UNCHANGED = tl.constexpr(scanner.UNCHANGED)
+COUNTERS = tl.constexpr(scanner.COUNTERS)
 NOTHING = tl.constexpr(scanner.NOTHING)
 BEFORE, AFTER, UNDO = map(tl.constexpr, range(3))
 
@@ -81,22 +82,26 @@ def _hash_part(
 
 
 @triton.jit(
-    do_not_specialize=["locations", "gate", "count", "required", "first", "tick", "threshold", "lowest"]
-)
+    do_not_specialize=[
+        "awaited", "locations", "gate", "count", "required", "first", "lowest_page", "page_limit", "tick",
+        "threshold", "lowest",
+    ]
+)  # fmt: skip
 def _scan(
     addresses, hashes, snapshot, marks, step_marks, keys, owners, members, parts, evidence, counters, awaited,
-    locations, gate, count, required, first, tick, threshold, lowest,
-    PHASE: tl.constexpr, RATIO: tl.constexpr, STRICT: tl.constexpr, LAYERS: tl.constexpr,
+    locations, gate, count, required, first, lowest_page, page_limit, tick, threshold, lowest,
+    PHASE: tl.constexpr, RATIO: tl.constexpr, STRICT: tl.constexpr, STRIPED: tl.constexpr,
+    BUFFERS: tl.constexpr,
     PAGES: tl.constexpr, WORDS: tl.constexpr, PAGE_SLOTS: tl.constexpr, SLOT_WORDS: tl.constexpr,
     PARTS: tl.constexpr, ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     COMPARED: tl.constexpr,
 ):  # fmt: skip
-    """The first `count` programs of a layer take a row of the batch each, and the others a tile of pages."""
+    """The first `count` programs of a buffer take a row of the batch each, the others a tile of pages."""
     program, position = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     buffer = tl.load(addresses + first + position).to(tl.pointer_type(snapshot.dtype.element_ty))
     buffer = tl.multiple_of(buffer, ALIGNMENT)
     if program < count:
-        entry = awaited + (program * LAYERS + position) * (1 + PARTS)
+        entry = awaited + (program * BUFFERS + position) * (1 + PARTS)
         # `_record` takes vectors, so a row is the first of two lanes.
         lane = tl.arange(0, 2)
         if PHASE == BEFORE:
@@ -133,15 +138,15 @@ def _scan(
                 else:
                     tl.atomic_add(counters + tl.where(written > 0, WRITES_SEEN, UNCHANGED), 1)
     else:
-        first_page = (program - count) * ROWS
+        first_page = lowest_page + (program - count) * ROWS
         pages = first_page + tl.arange(0, ROWS)
         stored = hashes + position * PAGES + pages
-        before = tl.load(stored, pages < PAGES, other=0)
+        before = tl.load(stored, pages < page_limit, other=0)
 
         sums = tl.zeros((ROWS, BLOCK), tl.int64)
         for start in range(0, WORDS, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
-            inside = (pages[:, None] < PAGES) & (columns < WORDS)
+            inside = (pages[:, None] < page_limit) & (columns < WORDS)
             words = tl.load(buffer + pages[:, None] * WORDS + columns, inside, other=0)
             sums += words.to(tl.int64) * tl.load(keys + columns, columns < WORDS, other=0).to(tl.int64)
         now = tl.sum(sums, 1)
@@ -151,7 +156,7 @@ def _scan(
             # Every warp must have read the old hashes, or they would disagree about this branch.
             tl.debug_barrier()
             if PHASE != UNDO:
-                tl.store(stored, now, pages < PAGES)
+                tl.store(stored, now, pages < page_limit)
             # A snapshot that is being taken anew is not read: it lies across the PCIe bus.
             compared = tl.where(threshold == NOTHING, 0, WORDS)
             for row in range(ROWS):
@@ -172,14 +177,21 @@ def _scan(
                             mark = tl.where(
                                 (own < lowest) & (mark != SENTINEL), EXEMPT, tl.maximum(mark, own)
                             )
+                        elif STRIPED:
+                            mark = tl.maximum(mark, tl.load(step_marks + slots, differs, other=SENTINEL))
                         _record(evidence, counters, mark < threshold, tick, mark, position, places, old, new)
                         tl.debug_barrier()
                         if PHASE == UNDO:
                             tl.store(buffer + places, old, differs)
                         else:
                             tl.store(saved, new, differs)
-        if first_page + position == 0:
+        if program + position == count:
             tl.store(counters + TICK, tick)
+
+
+@triton.jit
+def _publish(counters, published):
+    tl.store(published + tl.arange(0, COUNTERS), tl.load(counters + tl.arange(0, COUNTERS)))
 
 
 @triton.jit(do_not_specialize=["locations", "gate", "count", "tick", "limit"])
@@ -209,48 +221,67 @@ def _guard(
 
 
 class TritonScanner(scanner.Scanner):
-    def __init__(self, layout: Layout, at_once: int, strict: bool, counters: torch.Tensor) -> None:
-        super().__init__(layout, at_once, strict, counters)
-        # A table of addresses lets one launch serve all layers.
-        addresses = [layout.buffers[layer].data_ptr() for layer in layout.layers]
+    def __init__(self, layouts: list[Layout], at_once: int, stripes: int, strict: bool) -> None:
+        super().__init__(layouts, at_once, stripes, strict)
+        layout = self.layout
+        # A table of addresses lets one launch serve all buffers.
+        addresses = [buffer.data_ptr() for buffer in self.all_buffers]
         self.addresses = private_copy(torch.tensor(addresses, device="cpu"), layout.device)
         self.part_table = private_copy(
             torch.tensor(self.parts or [(0, 0)], dtype=torch.int32, device="cpu"), layout.device
         )
         block = min(triton.next_power_of_2(self.page_words), TILE_WORDS)
-        self._tiles = triton.cdiv(layout.pages, TILE_WORDS // block)
+        self._tile_pages = TILE_WORDS // block
         self._geometry = (
-            int(strict), at_once, layout.pages, self.page_words, layout.page_slots, self.members.shape[1],
-            len(self.parts), layout.alignment, TILE_WORDS // block, block, min(block, COMPARED_WORDS),
+            int(strict), int(stripes > 1), len(self.hashes), layout.pages, self.page_words, layout.page_slots,
+            self.members.shape[1], len(self.parts), layout.alignment, self._tile_pages, block,
+            min(block, COMPARED_WORDS),
         )  # fmt: skip
         self._fixed = (
             self.addresses, self.hashes, self.snapshot, self.marks, self.step_marks, self.keys, self.owners,
             self.members, self.part_table, self.evidence, self.counters,
         )  # fmt: skip
-        self._compiled: dict[Any, Any] = {}
+        self._launchers: dict[Any, tuple[Any, tuple[Any, ...]]] = {}
 
     def _launch(
-        self, kernel: Any, variant: Any, grid: tuple[int, ...], fixed: tuple[torch.Tensor, ...], *rest: Any
+        self,
+        kernel: Any,
+        variant: Any,
+        grid: tuple[int, int, int],
+        fixed: tuple[torch.Tensor, ...],
+        *rest: Any,
     ) -> None:
         """Picking a kernel's variant and checking its tensors takes Triton longer than the kernel runs.
 
-        So it does both once. `variant` must tell apart all that it would specialise on.
+        So it does both once, and after that its launcher is called directly, as PyTorch's compiler does.
+        `variant` must tell apart all that it would specialise on.
         """
-        if known := self._compiled.get(variant):
-            # A declaration's indices were made on its caller's stream, which Triton then looks up.
-            known[0][grid](*known[1], *rest, stream=None if kernel is _mark else self.stream)
+        if known := self._launchers.get(variant):
+            # A declaration's indices were made on its caller's stream.
+            device = self.layout.device.index
+            stream = torch._C._cuda_getCurrentRawStream(device) if kernel is _mark else self.stream
+            known[0](*grid, stream, *known[1], *rest)
         elif compiled := kernel[grid](*fixed, *rest):  # the interpreter compiles nothing
-            self._compiled[variant] = compiled, [tensor.data_ptr() for tensor in fixed]
+            no_hooks = (None, None, None)
+            addresses = (tensor.data_ptr() for tensor in fixed)
+            first = (compiled.function, compiled.packed_metadata, *no_hooks, *addresses)
+            self._launchers[variant] = compiled.run, first
 
     def _launch_scan(
         self, phase: int, tick: int, threshold: int, lowest: int, count: int, rows: Rows | None = None
     ) -> None:
         locations, gate, ratio, _ = rows or (None, None, 0, False)
+        tiles = -((self.start - self.stop) // self._tile_pages) or 1  # one of them stores the tick
         self._launch(
             _scan, (phase, rows and (rows.locations.dtype, _dtype(gate), ratio)),
-            (count + self._tiles, len(self.layers), 1), self._fixed, self.awaited, locations, gate,
-            count, self.awaited_rows, self.first, tick, threshold, lowest, phase, ratio, *self._geometry,
+            (count + tiles, len(self.buffers), 1), self._fixed, self.awaited, locations, gate,
+            count, self.awaited_rows, self.first, self.start, self.stop, tick, threshold, lowest,
+            phase, ratio, *self._geometry,
         )  # fmt: skip
+
+    def publish(self) -> None:
+        # A copy would go through PyTorch's dispatcher and the GPU's copy engine, and both are slower.
+        self._launch(_publish, "publish", (1, 1, 1), (self.counters, self._published))
 
     def _before(self, tick: int, threshold: int, rows: Rows) -> None:
         self._launch_scan(BEFORE.value, tick, threshold, 0, rows.locations.numel(), rows)

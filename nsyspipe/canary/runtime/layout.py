@@ -87,6 +87,20 @@ class Layout:
         self.word_bytes = math.gcd(4, self.alignment, self.page_bytes, *edges)
         self.word = {4: torch.int32, 2: torch.int16, 1: torch.int8}[self.word_bytes]
 
+    def is_like(self, other: "Layout") -> bool:
+        """Whether one kernel can scan both."""
+        keys = (
+            "pages",
+            "page_bytes",
+            "page_slots",
+            "ranges",
+            "alignment",
+            "layers",
+            "sentinel_pages",
+            "exempt",
+        )
+        return all(getattr(self, key) == getattr(other, key) for key in keys)
+
     def required_parts(self, strict: bool) -> list[tuple[int, int]]:
         """The start and size in words, within a slot, of each part that a due write is checked in."""
         sizes = [part.size // self.word_bytes for part in self.ranges]

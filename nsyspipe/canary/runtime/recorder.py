@@ -3,14 +3,12 @@
 import itertools
 import time
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from .findings import from_evidence
 from .log import Log
-from .scanner import CAPACITY, RECORDED, TICK, UNCHANGED, WRITES_SEEN
+from .scanner import CAPACITY, RECORDED, TICK, UNCHANGED, WRITES_SEEN, Place
 from .summary import VIOLATIONS
 from .watch import Watch
 
@@ -22,23 +20,24 @@ CLEAN_STEPS = 16
 PHASES = ("between", "replay", "eager")
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     number: int
     batch_size: int
     unwatched_before: int
     tick: int  # its first
-    gap_checked: bool = False
-    layers_before: list[list[int]] = field(default_factory=list)  # by pool
-    layers: list[list[int]] = field(default_factory=list)
-    all_declared: list[bool] = field(default_factory=list)  # all of the pool was declared for this replay
+    since_step: int  # the first that the scan before its replay covers: an earlier one, with stripes
+    gap_checked: bool
+    places_before: list[list[Place]]  # by watch
+    places: list[list[Place]]
+    all_declared: list[bool]  # all of the pool was declared for this replay
     compared: list[dict[str, Any]] | None = None
     slots_compared: bool = False
 
 
 class Recorder:
-    def __init__(self, log: Log, watches: list[Watch], published: torch.Tensor) -> None:
-        self._log, self._watches, self._published = log, watches, published
+    def __init__(self, log: Log, watches: list[Watch]) -> None:
+        self._log, self._watches = log, watches
         self.pending: deque[Step] = deque()
         self.full = False
         self.findings = self.steps = self.skipped = 0
@@ -46,7 +45,8 @@ class Recorder:
         self.gpu_ms: deque[float] = deque(maxlen=1001)
         self._gaps = self._compared = self._writes = self._unchanged = 0
         self._batch_sizes: Counter[int] = Counter()
-        self._layers: list[Counter[int]] = [Counter() for _ in watches]
+        self._pools = [name for watch in watches for name in watch.names]
+        self._places: Counter[Place] = Counter()
         self._logged, self._logged_at = (0, 0, True), 0.0
         # Whether the log holds every step that has begun. If not, a crash would take findings with it.
         self._settled = True
@@ -63,19 +63,20 @@ class Recorder:
 
     def is_due(self) -> bool:
         """A finding must be logged at once, since the server may be about to crash."""
-        return (
-            len(self.pending) >= CLEAN_STEPS
-            or not self.steps
-            or self.pending[-1].compared is not None
-            or any(counters[RECORDED] for counters in self._published.tolist())
-        )
+        for watch in self._watches:
+            if watch.scanner.published[RECORDED]:
+                return True
+        return len(self.pending) >= CLEAN_STEPS or not self.steps or self.pending[-1].compared is not None
 
     def collect(self) -> None:
         """Log what the device has finished. It reads host memory only, so any thread may call it."""
         if not self.pending:
             return
-        counters = list(zip(*self._published.tolist(), strict=True))
-        done, has_evidence = min(counters[TICK]), any(counters[RECORDED])
+        published = [watch.scanner.published for watch in self._watches]
+        # The tick comes first, so that the other counters are no older.
+        done = min(counters[TICK] for counters in published)
+        counters = list(zip(*published, strict=True))
+        has_evidence = any(counters[RECORDED])
         self._writes, self._unchanged = sum(counters[WRITES_SEEN]), sum(counters[UNCHANGED])
         while self.pending:
             step = self.pending[0]
@@ -95,15 +96,15 @@ class Recorder:
         self._compared += step.slots_compared
         self._batch_sizes[step.batch_size] += 1
         named: dict[tuple[str, int, int | None], str] = {}
-        for pool, watch in enumerate(self._watches):
-            for layer in [] if step.all_declared[pool] else step.layers[pool]:
-                self._layers[pool][layer] += 1
+        for position, watch in enumerate(self._watches):
+            if not step.all_declared[position]:
+                self._places.update(step.places[position])
             if not has_evidence:
                 continue
             evidence = watch.scanner.take_evidence(step.tick + 2)
             for tick, rows in itertools.groupby(evidence, key=lambda row: row.tick):
-                layers = (step.layers_before if tick == step.tick else step.layers)[pool]
-                found = from_evidence(watch.layout, layers, list(rows))
+                places = (step.places_before if tick == step.tick else step.places)[position]
+                found = from_evidence(watch.layout, places, list(rows))
                 for finding in itertools.islice(found, MAX_FINDINGS):
                     named[_place(finding)] = finding["verdict"]
                     self._report(step, PHASES[tick - step.tick], finding)
@@ -126,6 +127,7 @@ class Recorder:
             step=step.number,
             batch_size=step.batch_size,
             where=where,
+            since_step=step.since_step if where == "between" else step.number,
             unwatched_before=step.unwatched_before,
             **finding,
         )
@@ -147,8 +149,10 @@ class Recorder:
             unchanged=self._unchanged,
             batch_sizes=_by_text(self._batch_sizes),
             layers={
-                watch.layout.name: _by_text(layers)
-                for watch, layers in zip(self._watches, self._layers, strict=True)
+                name: _by_text(
+                    {layer: steps for (pool, layer), steps in self._places.items() if pool == name}
+                )
+                for name in self._pools
             },
             host_ms=_median(self.host_ms),
             gpu_ms=_median(self.gpu_ms),
@@ -159,7 +163,7 @@ def _place(finding: dict[str, Any]) -> tuple[str, int, int | None]:
     return finding["pool"], finding["layer"], finding["slot"]
 
 
-def _by_text(counts: Counter[int]) -> dict[str, int]:
+def _by_text(counts: dict[int, int]) -> dict[str, int]:
     return {str(key): counts[key] for key in sorted(counts)}
 
 

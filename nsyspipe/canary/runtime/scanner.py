@@ -8,6 +8,9 @@ Scans are numbered by ticks, which only grow, so marks never need clearing. A ma
 slot change up to that tick, `2 * tick` says that its row of the batch was not due, and `2 * tick - 1` that a
 running request holds it.
 
+A scan can be limited to a stripe of the pages. The scan before a replay then also covers the steps since that
+stripe's last turn, and so takes their marks into account.
+
 Only `undo` writes to the buffers, so a missing write has to be told from their bytes alone. A due slot that
 stays all zeros was not written. One that keeps older bytes may have got the same again, as happens when a
 request is repeated, and is only counted.
@@ -15,6 +18,7 @@ request is repeated, and is only counted.
 Here this is done with PyTorch, for CPU tensors. `kernels.py` has the same operations in Triton.
 """
 
+import ctypes
 from bisect import bisect_right
 from typing import NamedTuple
 
@@ -36,10 +40,15 @@ COUNTERS = 4
 RECORDED, TICK, WRITES_SEEN, UNCHANGED = range(COUNTERS)
 
 
+class Place(NamedTuple):
+    pool: str
+    layer: int
+
+
 class Evidence(NamedTuple):
     tick: int
     mark: int
-    position: int  # among the layers that were watched at that tick
+    position: int  # among the buffers that were watched at that tick
     place: int
     old: int
     new: int
@@ -54,11 +63,19 @@ def hash_keys(words: int) -> torch.Tensor:
 
 
 class Scanner:
-    """With `strict`, every due slot that does not change counts as not written."""
+    """Of `at_once` layers of pools that share a geometry and their marks, as K and V do.
 
-    def __init__(self, layout: Layout, at_once: int, strict: bool, counters: torch.Tensor) -> None:
-        self.layout, self.at_once, self.strict, self.counters = layout, at_once, strict, counters
+    With `strict`, every due slot that does not change counts as not written.
+    """
+
+    def __init__(self, layouts: list[Layout], at_once: int, stripes: int, strict: bool) -> None:
+        self.layout = layout = layouts[0]
+        self.at_once, self.stripes, self.strict = at_once, stripes, strict
+        self.all_places = [Place(one.name, layer) for layer in layout.layers for one in layouts]
+        self.all_buffers = [one.buffers[layer] for layer in layout.layers for one in layouts]
+        self._group_size = count = at_once * len(layouts)
         self.choose_layers(0)
+        self.choose_stripe(None)
         self.stream: int | None = None  # the handle of the server's current one
         self.page_words = layout.page_bytes // layout.word_bytes
         device, word_bytes = layout.device, layout.word_bytes
@@ -67,8 +84,8 @@ class Scanner:
         self.members = private_copy((layout.members[:, ::word_bytes] // word_bytes).to(torch.int32), device)
         self.parts = layout.required_parts(strict)
         # A page of zeros hashes to zero, so these two agree from the start.
-        self.hashes = private((at_once, layout.pages), torch.int64, device).zero_()
-        self.snapshot = self._on_host((at_once, layout.pages * self.page_words), layout.word)
+        self.hashes = private((count, layout.pages), torch.int64, device).zero_()
+        self.snapshot = self._on_host((count, layout.pages * self.page_words), layout.word)
         # After the slots' marks comes one for each page, for the bytes that belong to no slot.
         marks = torch.zeros(layout.slots + layout.pages, dtype=torch.int32, device="cpu")
         marks[: layout.slots].view(layout.pages, -1)[layout.sentinel_pages] = SENTINEL
@@ -79,17 +96,32 @@ class Scanner:
         self.evidence = self._on_host((CAPACITY, len(Evidence._fields)), torch.int64)
         self.read = 0
         self._next_tick = self.evidence[0, 0]
-        # By row and layer of the running step: the slot that it must write or -1, and its parts' hashes.
-        self.awaited = private((256, at_once, 1 + len(self.parts)), torch.int64, device)
-        self.awaited_rows = 0
+        # By row and buffer of the running step: the slot that it must write or -1, and its parts' hashes.
+        self.awaited = private((256, count, 1 + len(self.parts)), torch.int64, device)
+        self.awaited_rows, self._most_rows = 0, len(self.awaited)
+        self.counters = private((COUNTERS,), torch.int64, device).zero_()
+        self._published = self._on_host((COUNTERS,), torch.int64)
+        # Read in every step, and this view of the same memory is many times quicker than the tensor.
+        self.published = (ctypes.c_int64 * COUNTERS).from_address(self._published.data_ptr())
 
     def _on_host(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         # A GPU reads and writes pinned memory directly, so the snapshot takes none of the server's.
         return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=self.layout.device.type == "cuda")
 
     def choose_layers(self, group: int) -> None:
-        self.first = group % -(-len(self.layout.layers) // self.at_once) * self.at_once
-        self.layers = self.layout.layers[self.first : self.first + self.at_once]
+        self.first = group % -(-len(self.all_places) // self._group_size) * self._group_size
+        chosen = slice(self.first, self.first + self._group_size)
+        self.places, self.buffers = self.all_places[chosen], self.all_buffers[chosen]
+
+    def choose_stripe(self, turn: int | None) -> None:
+        """The pages that the next scans read. None is all of them."""
+        pages, stripes = self.layout.pages, 1 if turn is None else self.stripes
+        stripe = (turn or 0) % stripes
+        self.start, self.stop = stripe * pages // stripes, (stripe + 1) * pages // stripes
+
+    def publish(self) -> None:
+        """Show the counters to the host, once the scans so far have run."""
+        self._published.copy_(self.counters)
 
     def take_evidence(self, tick: int) -> list[Evidence]:
         """What the scans up to `tick`, which must have been published, found since the last call."""
@@ -107,7 +139,8 @@ class Scanner:
         """Scan, and mark the slots of the step that is about to run, for the next tick."""
         count = rows.locations.numel()
         self.awaited_rows = count if rows.required and self.parts else 0
-        if self.awaited_rows > self.awaited.shape[0]:
+        if self.awaited_rows > self._most_rows:
+            self._most_rows = 2 * count
             with torch.inference_mode(False):
                 self.awaited = private((2 * count, *self.awaited.shape[1:]), torch.int64, self.layout.device)
         self._before(tick, threshold, rows)
@@ -148,20 +181,21 @@ class Scanner:
         return slots[due], marks[due]
 
     def _before(self, tick: int, threshold: int, rows: Rows) -> None:
-        self._scan(tick, threshold, self.marks)
+        marks = torch.maximum(self.marks, self.step_marks) if self.stripes > 1 else self.marks
+        self._scan(tick, threshold, marks)
         slots, marks = self._mark(self.step_marks, rows, tick + 1, self.layout.slots)
         self._record(slots >= self.layout.slots, tick, BEYOND_POOL, 0, slots, 0, 0)
         self._record(marks == SENTINEL, tick, SENTINEL_IN_USE, 0, slots, 0, 0)
         if self.awaited_rows:
             slots = slots[(marks != EXEMPT) & (marks != SENTINEL)]
             self.awaited_rows = len(slots)
-            for position in range(len(self.layers)):
+            for position in range(len(self.buffers)):
                 self.awaited[: len(slots), position] = torch.cat(
                     [slots[:, None], self._hash(position, slots)], 1
                 )
 
     def _after(self, tick: int, threshold: int, lowest: int, rows: int) -> None:
-        for position in range(len(self.layers) if rows else 0):
+        for position in range(len(self.buffers) if rows else 0):
             slots, before = self.awaited[:rows, position, 0], self.awaited[:rows, position, 1:]
             same = self._hash(position, slots) == before
             missing = (same if self.strict else same & (before == 0)).any(dim=1)
@@ -175,16 +209,17 @@ class Scanner:
         """Of each required part of these slots."""
         layout = self.layout
         within = self.members[slots % layout.page_slots].long()
-        words = layout.buffers[self.layers[position]].view(layout.word).view(layout.pages, -1)
+        words = self.buffers[position].view(layout.word).view(layout.pages, -1)
         terms = words[slots[:, None] // layout.page_slots, within].long() * self.keys[within]
         return torch.stack([terms[:, start : start + size].sum(dim=1) for start, size in self.parts], dim=1)
 
     def _scan(self, tick: int, threshold: int, all_marks: torch.Tensor, undo: bool = False) -> None:
         layout = self.layout
-        for position, layer in enumerate(self.layers):
-            words = layout.buffers[layer].view(layout.word).view(layout.pages, -1)
-            hashes = (words.to(torch.int64) * self.keys).sum(dim=1)
-            pages = (hashes != self.hashes[position]).nonzero()
+        stripe = slice(self.start, self.stop)
+        for position, buffer in enumerate(self.buffers):
+            words = buffer.view(layout.word).view(layout.pages, -1)
+            hashes = (words[stripe].to(torch.int64) * self.keys).sum(dim=1)
+            pages = self.start + (hashes != self.hashes[position, stripe]).nonzero()
             snapshot = self.snapshot[position].view(layout.pages, -1)
             old, new = snapshot[pages[:, 0]], words[pages[:, 0]]
             marks = all_marks[
@@ -195,7 +230,7 @@ class Scanner:
             if undo:
                 words[pages[:, 0]] = old
             else:
-                self.hashes[position], snapshot[pages[:, 0]] = hashes, new
+                self.hashes[position, stripe], snapshot[pages[:, 0]] = hashes, new
         self.counters[TICK] = tick
 
     def _record(self, chosen: torch.Tensor, *columns: torch.Tensor | int) -> None:

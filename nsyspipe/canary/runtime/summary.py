@@ -177,6 +177,11 @@ def _limits(ranks: list[Event], absent: list[int]) -> list[str]:
         limits.append(f"a missing write among the {unchanged} due ones that left the bytes that were there")
     for writer in {rank["settings"].get("other_writer") for rank in ranks} - {None}:
         limits.append(f"writes to slots of no running request, and between replays, because of {writer}")
+    if (stripes := max(rank["settings"].get("stripes", 1) for rank in ranks)) > 1:
+        limits.append(
+            f"with one of a layer's {stripes} stripes read in each step: a write to a slot that was allowed "
+            f"within {stripes} steps, in the last steps of an unfinished watch, or where gaps are not checked"
+        )
     if any(rank["gaps"] < rank["steps"] - 1 for rank in ranks):
         limits.append("writes between replays where a whole pool was declared or `between` is off")
     if not any(rank["writes"] for rank in ranks):

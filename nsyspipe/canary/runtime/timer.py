@@ -15,19 +15,19 @@ class Timer:
     def __init__(self, samples_ms: deque[float]) -> None:
         self._samples_ms = samples_ms
         self._events: list[torch.cuda.Event] = []
-        self._sampling = False
 
-    def begin(self, wanted: bool) -> None:
+    def begin(self) -> bool:
+        """Take a sample's first stamp, unless the last sample is still under way."""
         self.read()
-        self._sampling = wanted and len(self._events) < 4
-        if self._sampling:
-            self._events = []
-            self.stamp()
+        if len(self._events) == 4:
+            return False
+        self._events = []
+        self.stamp()
+        return True
 
     def stamp(self) -> None:
-        if self._sampling:
-            self._events.append(torch.cuda.Event(enable_timing=True))
-            self._events[-1].record()
+        self._events.append(torch.cuda.Event(enable_timing=True))
+        self._events[-1].record()
 
     def read(self) -> None:
         if len(self._events) == 4 and self._events[-1].query():

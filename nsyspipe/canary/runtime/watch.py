@@ -1,4 +1,4 @@
-"""One pool under watch: its scanner, its sentinels, and the rotation through its layers."""
+"""Pools under watch: their scanner, their sentinels, and the rotation through their layers."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from .scanner import NOTHING, ONLY_SENTINELS, Scanner
 
 # A small finite number in every floating-point type, in case a padded row reads it.
 SENTINEL_BYTE = 0x25
+INDEX_TYPES = (torch.int64, torch.int32)
 
 
 def scanner_class(device: torch.device) -> type[Scanner]:
@@ -25,7 +26,7 @@ def scanner_class(device: torch.device) -> type[Scanner]:
 def indices(values: Any, device: torch.device, what: str) -> torch.Tensor:
     """A flat tensor of integers on `device`, without waiting for the device."""
     tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values, device="cpu")
-    if tensor.dtype not in (torch.int64, torch.int32):
+    if tensor.dtype not in INDEX_TYPES:
         if tensor.numel():
             raise ValueError(f"{what} must be int32 or int64, not {tensor.dtype}")
         tensor = tensor.long()
@@ -71,11 +72,13 @@ def allowed_rows(layout: Layout, batch: Any) -> Rows:
 
 
 class Watch:
-    def __init__(self, layout: Layout, at_once: int, strict: bool, counters: torch.Tensor) -> None:
-        self.layout = layout
-        self.scanner = scanner_class(layout.device)(layout, at_once, strict, counters)
+    """Of one pool, or of several that are alike and always get the same batch and declarations."""
+
+    def __init__(self, layouts: list[Layout], at_once: int, stripes: int, strict: bool) -> None:
+        self.layout, self.names = layouts[0], [layout.name for layout in layouts]
+        self.scanner = scanner_class(self.layout.device)(layouts, at_once, stripes, strict)
         self.all_declared_until = 0
-        self._addresses = [buffer.data_ptr() for buffer in layout.buffers]
+        self._addresses = [buffer.data_ptr() for buffer in self.scanner.all_buffers]
         self._filled: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
     @torch.inference_mode()
@@ -87,8 +90,7 @@ class Watch:
         if not slots:
             return
         places = private_copy(layout.offsets(torch.tensor(sorted(slots), device="cpu")), layout.device)
-        for layer in layout.layers:
-            buffer = layout.buffers[layer]
+        for buffer in self.scanner.all_buffers:
             found = buffer[places]
             blank = private_copy((found == 0).all(dim=1, keepdim=True), layout.device)
             buffer[places] = found.masked_fill(blank, SENTINEL_BYTE)
@@ -101,17 +103,23 @@ class Watch:
             found = buffer[places]
             buffer[places] = found.masked_fill(blank & (found == SENTINEL_BYTE).all(dim=1, keepdim=True), 0)
 
-    def before_replay(self, tick: int, rows: Rows, group: int | None, is_first: bool) -> None:
-        """Check the gap since the last replay, and mark `rows`. With `group`, go on to those layers."""
+    def before_replay(self, tick: int, since: int, rows: Rows, group: int | None, turn: int | None) -> None:
+        """Check what has changed from tick `since` on in the stripe whose turn it is, and mark `rows`.
+
+        With `group`, check all stripes and go on to those layers.
+        """
         scanner = self.scanner
         self._check_addresses()
-        if is_first:
+        if group == 0:
             self.fill_sentinels()
             scanner.scan_before(tick, NOTHING, rows)
         elif group is None or scanner.at_once == len(self.layout.layers):
-            scanner.scan_before(tick, self.threshold(tick), rows)
+            if scanner.stripes > 1:
+                scanner.choose_stripe(turn)
+            scanner.scan_before(tick, self.threshold(since), rows)
         else:
-            scanner.scan_after(tick, self.threshold(tick))
+            scanner.choose_stripe(None)
+            scanner.scan_after(tick, self.threshold(since))
             scanner.choose_layers(group)
             self._check_addresses()
             scanner.scan_before(tick, NOTHING, rows)
@@ -120,9 +128,11 @@ class Watch:
         return ONLY_SENTINELS if tick <= self.all_declared_until else 2 * tick + 1
 
     def _check_addresses(self) -> None:
-        for layer in self.scanner.layers:
-            if self.layout.buffers[layer].data_ptr() != self._addresses[layer]:
-                raise ValueError(f"pool {self.layout.name}: layer {layer} has moved in memory")
+        scanner = self.scanner
+        for position, buffer in enumerate(scanner.buffers, scanner.first):
+            if buffer.data_ptr() != self._addresses[position]:
+                pool, layer = scanner.all_places[position]
+                raise ValueError(f"pool {pool}: layer {layer} has moved in memory")
 
     def declare(self, slots: Any, pages: Any, until: int) -> None:
         layout = self.layout
