@@ -4,14 +4,12 @@
 
 Each server starts under `canary run --preset`. It must stay clean under mixed traffic, answer as it does
 unwatched and as a twin without the canary does, and have a stray write from inside its graph caught at its
-step and slot. A `brief` server must only stay clean, and a `cost` server is timed afterwards, alone.
-Prints JSON for each check.
+step and slot. A `brief` server must only stay clean. Prints JSON for each check. costs.py does the timing.
 """
 
 import argparse
 import json
 import random
-import statistics
 import subprocess
 import sys
 import time
@@ -21,7 +19,7 @@ from contextlib import suppress
 
 from nsyspipe.canary.control.config import preset_path
 from nsyspipe.canary.control.logs import read_report
-from tests.gpu.servers import SGLang, Vllm, measure
+from tests.gpu.servers import SGLang, Vllm
 from tests.gpu.servers.install import CHECKOUT, KIT, WORK, wait_until_installed
 from tests.gpu.servers.models import MODELS
 from tests.gpu.servers.server import RESULTS, environment
@@ -134,8 +132,6 @@ def all_servers():
         WatchedVllm("vllm-tp2", "two_layers", [*small, *tp2, *processes], one_card=True),
         WatchedVllm("vllm-hybrid-brief", "hybrid", small),
         WatchedVllm("vllm-ngram-brief", "dense", [*small, "--speculative-config", json.dumps(ngram)]),
-        WatchedVllm("vllm-cost", "qwen3_4b"),
-        WatchedVllm("vllm-host-bound-cost", "dense", small),
         WatchedSGLang("sglang", "dense"),
         WatchedSGLang("sglang-twin", "dense"),
         # With room for every prompt, so that a second run finds the same prefixes.
@@ -144,9 +140,7 @@ def all_servers():
         WatchedSGLang("sglang-hicache", "dense", ["--enable-hierarchical-cache", "--hicache-ratio", "4"]),
         WatchedSGLang("sglang-tp2", "two_layers", tp2, one_card=True),
         WatchedSGLang("sglang-dp2-brief", "two_layers", ["--dp-size", "2"], one_card=True),
-        WatchedSGLang("sglang-cost", "qwen3_4b"),
-        WatchedSGLang("sglang-host-bound-cost", "dense"),
-        WatchedSGLang("sglang-large-cost", "dense", ["--max-total-tokens", "250000"]),
+        WatchedSGLang("sglang-large", "dense", ["--max-total-tokens", "250000"]),
     ]
     for server in servers:
         server.has_canary = not server.name.endswith("-twin")
@@ -253,6 +247,8 @@ class Checks:
         # Transfers finish in their own time, so with them the batches differ from run to run.
         repeats = not any(rank["settings"]["other_writer"] for rank in server.report()["ranks"])
         short = [(prompt[::-1], 40 + 5 * number) for number, (prompt, _) in enumerate(requests[:5])]
+        is_large = server.name.endswith("-large")  # it is read in stripes, one layer at a time
+        repeats &= not is_large
         if repeats:
             server.arm_edited("# [eager]\n# every = 10\n# tolerance", "[eager]\nevery = 3\ntolerance")
             compared = answers(server, short)
@@ -262,15 +258,18 @@ class Checks:
         if repeats:
             self.same(server, "answers with the eager comparison", unwatched, compared)
         # Ranks that share a card take 4 ms for each collective. SGLang evicts other prefixes the second time.
-        if repeats and not server.one_card and server.name != "sglang":
+        if repeats and not server.one_card and not server.name.endswith("sglang"):
             self.same(server, "answers as unwatched", watched, answers(server, requests))
 
-        server.arm("--preset", server.preset)
+        server.arm_edited("# layers = [0, -1]", "layers = [1]" if is_large else "")
         struck = answers(server, short, (server.folder / "strike").touch)
         time.sleep(0.5)
         planted, report = json.loads((server.folder / "struck.json").read_text()), server.report()
         found = [{key: one[key] for key in (*planted, "verdict", "where")} for one in report["findings"]]
         caught = found == [planted | {"verdict": "aliasing", "where": "replay"}]
+        if is_large and len(found) == 1:
+            one = report["findings"][0]
+            caught = one["since_step"] <= planted["step"] <= one["step"] and one["slot"] == planted["slot"]
         self.say(
             server.name,
             "stray write",
@@ -289,25 +288,6 @@ class Checks:
             self.say(
                 server.name, "a config blind to transfers is alarmed", verdict == "aliasing", verdict=verdict
             )
-
-    def cost(self, server):
-        """Milliseconds a token at a client. A layer of the large cache is too big for the limit of 0.3."""
-        unwatched, watched = [], []
-        for _ in range(7 if "host-bound" in server.name else 3):
-            server.arm_edited("steps = 2000", "steps = 0")
-            unwatched.append(round(measure(server, batch=4, tokens=430), 3))
-            server.arm("--preset", server.preset)
-            watched.append(round(measure(server, batch=4, tokens=430), 3))
-        added = round(statistics.median(watched) - statistics.median(unwatched), 3)
-        self.say(
-            server.name,
-            "cost",
-            added <= 0.3 or "large" in server.name,
-            added_ms=added,
-            unwatched=unwatched,
-            watched=watched,
-        )
-        self.clean(server, "while timed", 400)
 
     def index_pool(self):
         wait_until_installed("sglang")
@@ -330,9 +310,6 @@ class Checks:
         if not server.wait(200):
             lines = server.log.read_text(errors="replace").splitlines()
             self.say(server.name, "start", False, log=[line[:200] for line in lines if "Error" in line][-3:])
-        elif server.name.endswith("-cost"):
-            measure(server, batch=4, tokens=20)  # compiles the kernels
-            return
         else:
             self.say(server.name, "start", True)
             self.attempt(server.name, self.prove, server)
@@ -343,13 +320,14 @@ def add_plants(archive):
     wait_until_installed(archive)
     for module, call in (plant for plant in PLANTS if plant[0].startswith(archive)):
         line = f"\nif __import__('os').getenv('CANARY_PLANT'): import canary_plant as plant; plant.{call}\n"
-        if line not in (source := (WORK / module).read_text()):
-            (WORK / module).write_text(source + line)
+        if line not in (WORK / module).read_text():
+            with (WORK / module).open("a") as source:  # another script's server may be importing it
+                source.write(line)
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--seconds", type=float, default=480, help="for all but the timing")
+    parser.add_argument("--seconds", type=float, default=480)
     parser.add_argument("names", nargs="*", metavar="SERVER")
     options = parser.parse_args()
     servers = [one for one in all_servers() if one.name in options.names or not options.names]
@@ -364,15 +342,12 @@ def main():
             with suppress(TimeoutError):
                 until(lambda: all(future.done() for future in futures), options.seconds)
             for server in servers:
-                if not (server.name.endswith("-cost") and server.up):
-                    server.stop()
+                server.stop()
         for server in servers:
             if {server.name, twin := f"{server.name}-twin"} <= checks.answers.keys():
                 checks.same(
                     server, "answers as without the canary", checks.answers[server.name], checks.answers[twin]
                 )
-            if server.alive:
-                checks.attempt(server.name, checks.cost, server)
     finally:
         for server in servers:
             server.stop()

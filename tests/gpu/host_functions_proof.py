@@ -1,4 +1,4 @@
-"""Does a capture name the planted function on a real SGLang and a real vLLM, and what does sampling cost?
+"""Does a capture name the planted function on a real SGLang and a real vLLM?
 
 Install the kit in tests/gpu/servers/, then run `python3 -m tests.gpu.host_functions_proof [SECONDS]`. It
 prints a line of JSON for each case, and leaves a scrubbed copy of each capture in the kit's results.
@@ -6,7 +6,6 @@ prints a line of JSON for each case, and leaves a scrubbed copy of each capture 
 
 import json
 import os
-import statistics
 import sys
 import time
 import traceback
@@ -32,7 +31,6 @@ PLANTED = {
     "env": {"PYTHONPATH": str(Path(__file__).parent / "host_functions_plant")},
 }
 LAST_CASES_S = 30  # the servers may take all the rest of the time to start: 120 to over 150 s
-PAIRS, HALF_PAIR_S = 10, 0.6
 
 
 def switch(server, fault):
@@ -95,37 +93,6 @@ def token_ms(seen, start, end):
     return 1000 * sum(seconds for seconds, _ in gaps) / sum(tokens for _, tokens in gaps)
 
 
-def cost_of_sampling(server):
-    """The host's speed drifts, so short stretches with and without the sampler alternate under one client."""
-    from nsyspipe.capture.processes import find_tree
-    from nsyspipe.capture.sampler import sampling
-
-    def stretch():
-        start = time.time()
-        time.sleep(HALF_PAIR_S)
-        return start, time.time()
-
-    ranks = {rank.pid: rank.rank for rank in find_tree(server.pid).ranks}
-    pairs, problems = [], []
-    with traffic(server, [(128, 600)]) as seen:
-        time.sleep(0.3)
-        for _ in range(PAIRS):
-            without = stretch()
-            with sampling(ranks) as sampled:
-                pairs.append((without, stretch()))
-            problems += sampled.problems
-    times = [[token_ms(seen, *each) for each in pair] for pair in pairs]
-    percents = [100 * (with_it / without - 1) for without, with_it in times]
-    return {
-        "without_ms": statistics.fmean(without for without, _ in times),
-        "percent": statistics.fmean(percents),
-        "standard_error": statistics.stdev(percents) / PAIRS**0.5,
-        "pairs": [round(percent, 1) for percent in percents],
-        "problems": problems,
-        "last": [(len(each.order), each.failed, each.interval_ms) for each in sampled.samples],
-    }
-
-
 def prove(servers, cases, seconds):
     began = time.monotonic()
     for server in servers:
@@ -161,12 +128,10 @@ if __name__ == "__main__":
         [
             *((planted, sglang, fault) for fault in ("stall", "pause", "sync")),
             (planted, vllm, "stall"),
-            (cost_of_sampling, sglang),
             (others_traffic, vllm),
             (others_traffic, sglang),
             (others_traffic, vllm, "no_load_again"),
             (planted, vllm_tp2, "stall"),
-            (cost_of_sampling, vllm),
             (planted, vllm, "sync"),
             (others_traffic, sglang, "no_load_again"),
             (planted, vllm, "pause"),
