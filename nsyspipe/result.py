@@ -70,6 +70,7 @@ class LayerOperation(Struct):
     block: str | None
     ms: Amount
     gap_ms: Amount
+    role: str | None = None
 
 
 class SlowSteps(Struct):
@@ -123,6 +124,28 @@ class Kernel(Struct):
     @property
     def call_us(self) -> float:
         return 1000 * self.summed_ms / self.calls if self.calls else 0.0
+
+
+class Operator(Struct, kw_only=True):
+    """A role in the model. Its bytes, FLOPs and floor are 0 if it has none, as a norm has not."""
+
+    role: str
+    calls: Amount
+    ms: Amount  # its share of the GPU's busy time
+    bytes: Annotated[float, Meta(ge=0, le=1e24)]
+    flops: Annotated[float, Meta(ge=0, le=1e24)]
+    floor_ms: Amount
+    own_ms: Amount  # for which it ran, with or without other streams beside it
+    kernels: Amount  # and copies, launched for all its calls
+    kernel: str  # the one with most of its time
+    format: str | None = None
+    bound: str | None = None  # what sets the floor: memory, arithmetic or link
+    bench_ms: Amount | None = None  # for the same calls in `nsyspipe bench`
+
+    @property
+    def efficiency(self) -> float | None:
+        """The share of its limit that it reaches."""
+        return self.floor_ms / self.own_ms if self.floor_ms and self.own_ms else None
 
 
 class Group(Struct):
@@ -212,6 +235,7 @@ class Attribution(Struct, kw_only=True):
     deviation: dict[str, Amount]
     ranks: Annotated[list[RankResult], Meta(min_length=1)]
     kernels: list[Kernel]
+    operators: list[Operator] = []
     groups: list[Group] = []
     speculation: Speculation | None = None
     step: OneStep | None = None

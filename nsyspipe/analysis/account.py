@@ -12,6 +12,7 @@ from nsyspipe.analysis.intervals import DURATION
 from nsyspipe.analysis.ledger.across_ranks import Peers
 from nsyspipe.analysis.ledger.gaps import by_cause
 from nsyspipe.analysis.operations import IS_COMM
+from nsyspipe.analysis.operators.table import RoleTimes, time_roles
 from nsyspipe.analysis.phases import Phase
 from nsyspipe.analysis.steps.kinds import KIND
 from nsyspipe.result import BLOCKS, LINES, NS_PER_MS
@@ -39,6 +40,7 @@ class Account:
     layers: int | None
     blocks: dict[str, float] | None
     layer: pl.DataFrame
+    roles: RoleTimes | None
     evidence: Evidence
     damage: Damage
 
@@ -91,6 +93,7 @@ def account_for(rank: Rank, peers: Peers, setting: Setting) -> Account:
         layers=structure.layers,
         blocks=_blocks(spent, step_count) if structure.block.count() else None,
         layer=structure.layer,
+        roles=None if found.calls is None else time_roles(ops, shares, found.calls, step_count),
         evidence=evidence,
         damage=assess_damage(rank, ops, of_phase),
     )

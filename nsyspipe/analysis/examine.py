@@ -14,6 +14,7 @@ from nsyspipe.analysis.ledger.across_ranks import QUIET_NS, Peers
 from nsyspipe.analysis.ledger.busy import busy_shares
 from nsyspipe.analysis.ledger.gaps import GAP_LINES, Gaps, idle_gaps
 from nsyspipe.analysis.operations import IS_MATMUL, LINE, prepare
+from nsyspipe.analysis.operators.roles import Calls, Program, find_roles
 from nsyspipe.analysis.phases import Phase
 from nsyspipe.analysis.steps.find import Overrides, find_steps
 from nsyspipe.analysis.steps.kinds import KIND
@@ -34,6 +35,7 @@ class Setting:
     phase: Phase
     overrides: Overrides
     known: Known
+    program: Program | None = None  # the model, if it is known
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Examined:
     shares: pl.DataFrame
     gaps: Gaps
     structure: Structure
+    calls: Calls | None  # of each operator; with it `ops` has `role` and `layer`
 
 
 def examine(rank: Rank, peers: Peers, setting: Setting) -> Examined:
@@ -59,6 +62,10 @@ def examine(rank: Rank, peers: Peers, setting: Setting) -> Examined:
     counted = of_phase if of_phase.height else found.table
     analysed = pl.col("step").is_in(counted["step"].implode()).alias("analysed")
     ops = found.ops.with_columns(structure.block, analysed)
+    calls = None
+    if setting.program and of_phase.height:
+        role, layer, calls = find_roles(ops, found.table.with_columns(analysed), setting.program)
+        ops = ops.with_columns(role, layer)
     shares = busy_shares(ops, found.table["start_ns"]).with_columns(analysed)
     gaps = idle_gaps(rank, ops, found.table["start_ns"])
     # A wait for requests is no part of the prefill step in which it falls.
@@ -68,7 +75,7 @@ def examine(rank: Rank, peers: Peers, setting: Setting) -> Examined:
     gaps = replace(gaps, table=gaps.table.with_columns(analysed & ~pl.lit(is_wait), is_wait=is_wait))
     steps = _with_ledgers(found.table, shares, gaps.table).with_columns(analysed)
     steps = _with_launches(steps, ops, structure.layers).with_columns(batch="requests")
-    return Examined(found.method, found.server, steps, ops, shares, gaps, structure)
+    return Examined(found.method, found.server, steps, ops, shares, gaps, structure, calls)
 
 
 def _with_ledgers(table: pl.DataFrame, shares: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:

@@ -1,18 +1,25 @@
 """The floor for the step that a trace holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import polars as pl
 from msgspec.structs import asdict
 
 from nsyspipe.analysis.known import Known
+from nsyspipe.analysis.operators.roles import Program
+from nsyspipe.analysis.operators.slots import Habits
 from nsyspipe.errors import NsyspipeError
+from nsyspipe.floor.architectures import describe
 from nsyspipe.floor.config import read_config
+from nsyspipe.floor.gpus import find_gpu
 from nsyspipe.floor.result import TraceFloor
-from nsyspipe.floor.roofline import floor
+from nsyspipe.floor.roofline import check_workload, floor
 from nsyspipe.floor.serving import Serving
 from nsyspipe.result import Attribution, Notice
-from nsyspipe.servers import server_named
+from nsyspipe.servers import candidates, server_named
 from nsyspipe.trace.manifest import Manifest
 from nsyspipe.trace.model import Trace
 
@@ -31,6 +38,35 @@ class FloorOptions:
     context: int | None = None
 
 
+def expected_program(
+    trace: Trace, manifest: Manifest, options: FloorOptions, names: pl.DataFrame
+) -> Program | None:
+    """The model as its kernels should show it. What is wrong with it, `expected_floor` reports."""
+    if not (options.model or manifest.model_config):
+        return None
+    server = server_named(manifest.server or trace.server)
+    orders = tuple(order for each in candidates(server) for order in each.projection_orders)
+    try:
+        serving = _serving(trace, manifest, options, server.name)
+        model = describe(_config(manifest, options), serving)
+        check_workload(model, serving.tp, 1, 1, dp=serving.dp, pp=serving.pp)
+        gpu = find_gpu(*_gpu(trace, options), None)
+    except NsyspipeError:
+        return None
+    return Program.of(model, serving, gpu.bytes_per_second, Habits(orders, fuses=bool(server.name)), names)
+
+
+def _config(manifest: Manifest, options: FloorOptions) -> Mapping[str, Any]:
+    return read_config(options.model) if options.model else manifest.model_config or {}
+
+
+def _gpu(trace: Trace, options: FloorOptions) -> tuple[str | None, float | None]:
+    """Its name and bytes a second."""
+    gpu = trace.ranks[0].gpu
+    traced = None if options.gpu else gpu.bytes_per_second
+    return options.gpu or gpu.name, traced if options.bandwidth is None else options.bandwidth * 1e9
+
+
 def expected_floor(
     trace: Trace, manifest: Manifest, options: FloorOptions, result: Attribution
 ) -> tuple[TraceFloor | None, list[Notice]]:
@@ -40,10 +76,8 @@ def expected_floor(
                 "--gpu, --bandwidth, --tp, --batch and --context need a floor. Add --model PATH."
             )
         return None, []
-    config = read_config(options.model) if options.model else manifest.model_config or {}
-    gpu = trace.ranks[0].gpu
-    traced_bandwidth = None if options.gpu else gpu.bytes_per_second
-    serving = _serving(trace, manifest, options, result)
+    config, (gpu, bytes_per_second) = _config(manifest, options), _gpu(trace, options)
+    serving = _serving(trace, manifest, options, manifest.server or result.server)
     prefill = result.phase == "prefill"
     sizes = (
         _prefill_sizes(options, result, serving)
@@ -54,8 +88,8 @@ def expected_floor(
         least = floor(
             config,
             serving,
-            gpu=options.gpu or gpu.name,
-            bytes_per_second=traced_bandwidth if options.bandwidth is None else options.bandwidth * 1e9,
+            gpu=gpu,
+            bytes_per_second=bytes_per_second,
             phase="prefill" if prefill else "decode",
             # What is not known is the least that it can be, so that the floor stays below the step.
             batch=sizes["batch"] or 1,
@@ -79,8 +113,8 @@ def expected_floor(
     return TraceFloor(**asdict(least), efficiency=efficiency, assumed=assumed), notices
 
 
-def _serving(trace: Trace, manifest: Manifest, options: FloorOptions, result: Attribution) -> Serving:
-    read = server_named(manifest.server or result.server).serving
+def _serving(trace: Trace, manifest: Manifest, options: FloorOptions, server: str | None) -> Serving:
+    read = server_named(server).serving
     tp = options.tp or manifest.tp or manifest.flags.get("tp_size")
     serving = read(manifest.flags | {"tp_size": tp})
     if not tp:

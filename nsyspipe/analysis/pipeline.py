@@ -8,13 +8,14 @@ from nsyspipe.analysis.account import Account, account_for
 from nsyspipe.analysis.batch import find_batch, mean_of
 from nsyspipe.analysis.examine import Setting
 from nsyspipe.analysis.executor import Map
-from nsyspipe.analysis.expected_floor import FloorOptions, expected_floor
+from nsyspipe.analysis.expected_floor import FloorOptions, expected_floor, expected_program
 from nsyspipe.analysis.findings import rank_findings
 from nsyspipe.analysis.findings.case import Case
 from nsyspipe.analysis.kernels.classify import Rules
 from nsyspipe.analysis.known import Known
 from nsyspipe.analysis.ledger.across_ranks import compare_ranks, held_up_by_prefills
 from nsyspipe.analysis.operations import describe_names
+from nsyspipe.analysis.operators.table import operator_table
 from nsyspipe.analysis.overhead import profiler_cost
 from nsyspipe.analysis.phases import DECODE, Phase
 from nsyspipe.analysis.steps.find import Overrides
@@ -49,7 +50,13 @@ def analyse(
     options.overrides.check(trace, names)
     peers = compare_ranks(trace.ranks, names)
     known = Known.from_manifest(manifest)
-    setting = Setting(names, options.phase, options.overrides, known)
+    setting = Setting(
+        names,
+        options.phase,
+        options.overrides,
+        known,
+        expected_program(trace, manifest, options.floor, names),
+    )
     on_one_rank = partial(account_for, setting=setting)
     _log.info("Finding the steps and their ledgers")
     accounts = list(map_ranks(on_one_rank, trace.ranks, peers))
@@ -77,6 +84,8 @@ def analyse(
     if options.phase.decodes:
         result.batch, result.batch_source = find_batch(counted, manifest, known)
     result.floor, floor_warnings = expected_floor(trace, manifest, options.floor, result)
+    if result.floor and (times := [account.roles for account in counted if account.roles]):
+        result.operators = operator_table(times, names["name"], result.floor.operators)
     overhead = profiler_cost(result, counted)
     result.overhead_ms = overhead.ms
     result.verdict = verdict(result)

@@ -176,7 +176,7 @@ def _operations(found: Examined, names: pl.Series) -> pl.DataFrame:
         category="line",
         part="part",
         block="block",
-        layer=layer,
+        layer=pl.col("layer") if found.calls else layer,
         role=pl.col("role") if "role" in found.ops.columns else pl.lit(None, pl.String),
         in_graph="in_graph",
         start_ns=START,

@@ -55,6 +55,15 @@ FAMILIES = {
     "(?:rtx)?4090": [Card("RTX 4090", 1008, 24, (330, 661))],
     "(?:rtx)?5090": [Card("RTX 5090", 1792, 32, (419, 838, 1676))],
 }
+# GB/s in one direction over all of a GPU's links: the most that a card of that name can have.
+_LINKS = {
+    "GB10": 25,
+    "G?B[23]00": 900,
+    "G?H[128]0": 450,
+    "A100": 300,
+    "RTX (PRO|5090|3090)": 64,
+    "L4|RTX 4090": 32,
+}
 # Any other word (Laptop, MIG, Ti) may mean other memory, so it is refused.
 _HARMLESS = (
     r"nvidia|geforce|blackwell|edition|server|workstation|maxq|pcie|nvl(?:72)?|sxm\d?|ac|pc|hbm\de?|3e"
@@ -81,6 +90,7 @@ class Gpu(NamedTuple):
     teraflops: tuple[float, ...]  # as a card's; empty if unknown
     memory_bytes: int | None
     notes: list[str]
+    link_bytes_per_second: float | None = None
 
     def reading_ms(self, size: float) -> float:
         return 1e3 * size / self.bytes_per_second
@@ -119,4 +129,7 @@ def find_gpu(name: str | None, bytes_per_second: float | None, teraflops: float 
         peaks = (teraflops, 2 * teraflops, 4 * teraflops)
     if not peaks:
         notes = ["Arithmetic is not counted, since the GPU's peak is not known. Give --gpu or --tflops."]
-    return Gpu(name, bytes_per_second, peaks, card.gibibytes << 30 if card else None, notes)
+    if not card:
+        return Gpu(name, bytes_per_second, peaks, None, notes)
+    link = next(rate * 1e9 for family, rate in _LINKS.items() if re.match(family, card.name))
+    return Gpu(name, bytes_per_second, peaks, card.gibibytes << 30, notes, link)

@@ -14,6 +14,19 @@ class Part(Struct, kw_only=True):
     replicated_ms: float
 
 
+class OperatorFloor(Struct, kw_only=True):
+    """All of an operator's calls in a step, on one rank, as servers divide the work."""
+
+    role: str
+    block: str
+    format: str
+    calls: float
+    bytes: float
+    flops: float
+    ms: float
+    bound: str  # memory, arithmetic or link
+
+
 class Floor(Struct, kw_only=True):
     schema: int = 1
     model_type: str
@@ -37,6 +50,7 @@ class Floor(Struct, kw_only=True):
     blocks: dict[str, float]
     blocks_with_replication: dict[str, float]
     parts: list[Part]
+    operators: list[OperatorFloor] = []
     memory_bytes: int | None = None
     fits: bool | None = None
     distinct_experts: float | None

@@ -1,6 +1,6 @@
 """The least time that a step can take: for each operator, the longer of reading and multiplying at peak."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from nsyspipe.floor.architectures import describe
 from nsyspipe.floor.config import Fields
 from nsyspipe.floor.gpus import Gpu, find_gpu
 from nsyspipe.floor.operators import Step, Work, operators
-from nsyspipe.floor.result import Floor, Part
+from nsyspipe.floor.result import Floor, OperatorFloor, Part
 from nsyspipe.floor.serving import Serving
 from nsyspipe.floor.shapes import BLOCK_OF_PART, Model
 
@@ -73,6 +73,7 @@ def floor(
     embedding = 0 if model.tied else calls[-1][0].held * 2 / calls[-1][0].byte_shards
     held = (sum(work.held_on_one_rank for call in calls for work in call) + embedding) / serving.pp
     routing = next((layer.routing for layer in model.layers if layer.routing), None)
+    message_bytes = model.message_bytes(-(-tokens // min(given.dp, batch)))
     notes = [*model.notes, *device.notes]
     if device.memory_bytes and held > device.memory_bytes:
         notes.append(
@@ -107,11 +108,12 @@ def floor(
         blocks=by_block("ms"),
         blocks_with_replication=by_block("ms", "replicated_ms"),
         parts=parts,
+        operators=[*_by_role(calls, device, serving), *_all_reduce(model, message_bytes, device, serving)],
         memory_bytes=round(held),
         fits=held <= device.memory_bytes if device.memory_bytes else None,
         distinct_experts=routing.distinct(step.tokens) if routing else None,
         collectives=model.all_reduces(serving.tp) + (serving.tp > 1),  # and the all-gather of the logits
-        message_bytes=model.message_bytes(-(-tokens // min(given.dp, batch))),
+        message_bytes=message_bytes,
         notes=notes,
     )
 
@@ -124,6 +126,41 @@ def limits_ms(call: Sequence[Work], gpu: Gpu, ideal_shards: int | None = None) -
             gpu.multiplying_ms(work.flops / (ideal_shards or work.flop_shards), work.format) for work in call
         ),
     )
+
+
+def _by_role(calls: list[list[Work]], gpu: Gpu, serving: Serving) -> Iterator[OperatorFloor]:
+    """On a rank of the mean pipeline stage."""
+    for role in dict.fromkeys(call[0].role for call in calls):
+        own = [call for call in calls if call[0].role == role]
+        works, limits = [work for call in own for work in call], [limits_ms(call, gpu) for call in own]
+        reading_ms, multiplying_ms = map(sum, zip(*limits, strict=True))
+        yield OperatorFloor(
+            role=role,
+            block=BLOCK_OF_PART[works[0].part],
+            format=", ".join(sorted({work.format.name for work in works})),
+            calls=len(own) / serving.pp,
+            bytes=sum(work.bytes / work.byte_shards for work in works) / serving.pp,
+            flops=sum(work.flops / work.flop_shards for work in works) / serving.pp,
+            ms=sum(map(max, limits)) / serving.pp,
+            bound="arithmetic" if multiplying_ms > reading_ms else "memory",
+        )
+
+
+def _all_reduce(model: Model, message_bytes: int, gpu: Gpu, serving: Serving) -> Iterator[OperatorFloor]:
+    """Each rank sends its message at least once, even where a switch does the adding."""
+    if calls := model.all_reduces(serving.tp) / serving.pp:
+        size = calls * message_bytes
+        ms = 1e3 * size / gpu.link_bytes_per_second if gpu.link_bytes_per_second else 0.0
+        yield OperatorFloor(
+            role="all_reduce",
+            block="comm",
+            format="bf16",
+            calls=calls,
+            bytes=size,
+            flops=0.0,
+            ms=ms,
+            bound="link",
+        )
 
 
 def _part(name: str, calls: list[list[Work]], gpu: Gpu, serving: Serving) -> Part:

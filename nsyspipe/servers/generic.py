@@ -52,6 +52,8 @@ class ServerType:
     python: ClassVar[PythonCode] = PythonCode()
     markers: ClassVar[tuple[Marker, ...]] = ()
     cures: ClassVar[type[Cures] | None] = None
+    # Where attention has projections that do not need each other: each order in which it launches them.
+    projection_orders: ClassVar[tuple[str, ...]] = ()
     serving = staticmethod(shared_serving)  # what its flags say about the floor
 
     # Flags. Where servers share a setting, it goes under SGLang's name.

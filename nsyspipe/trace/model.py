@@ -37,6 +37,7 @@ OPS = pl.Schema(
         "stream": pl.UInt32,
         "blocks": pl.UInt32,  # thread blocks in the grid; 0 where unknown
         "grid_x": pl.UInt16,  # the grid's first dimension, up to MAX_GRID_X; 0 where unknown
+        "node": pl.UInt32,  # rises in the order in which a graph's nodes were captured; 0 where unknown
         "in_graph": pl.Boolean,
         "call": pl.UInt32,  # the row of `calls` that launched it; null where that was not recorded
     }

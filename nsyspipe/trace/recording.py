@@ -23,6 +23,7 @@ RAW_OPS = pl.Schema(
         "stream": pl.UInt32,
         "blocks": pl.UInt32,
         "grid_x": pl.UInt16,
+        "node": pl.UInt32,
         "correlation": pl.UInt32,
         "device": pl.UInt16,
     }

@@ -16,6 +16,8 @@ def busy_shares(ops: pl.DataFrame, step_starts: pl.Series) -> pl.DataFrame:
     stream 1              [ norm ====]          overlap across streams is shared equally,
     stream 2        [ moe ]
     stream 3                     [ comm ====]   and communication gets only what nothing else covers.
+
+    `own_ns` is before the sharing across streams.
     """
     pieces = _by_start(ops.select("start_ns", "end_ns", "stream", "line", "wait_ns").with_row_index("op"))
     arrival_ns = pieces["start_ns"] + pieces["wait_ns"] if (pieces["wait_ns"] > 0).any() else None
@@ -28,12 +30,13 @@ def busy_shares(ops: pl.DataFrame, step_starts: pl.Series) -> pl.DataFrame:
     pieces = _by_start(pieces).with_columns(
         overlaps=((START < REACHED) | (START.shift(-1) < END)).fill_null(False), ns=DURATION.cast(pl.Float64)
     )
+    pieces = pieces.with_columns(own_ns="ns")
     overlapping = pieces.filter("overlaps")
     if overlapping.height:
         pieces = pl.concat(
             [pieces.filter(~pl.col("overlaps")), overlapping.with_columns(ns=_shared(overlapping))]
         )
-    return pieces.select("op", "step", "line", "ns").rechunk()
+    return pieces.select("op", "step", "line", "ns", "own_ns").rechunk()
 
 
 def _by_start(pieces: pl.DataFrame) -> pl.DataFrame:

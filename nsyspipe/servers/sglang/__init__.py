@@ -34,6 +34,24 @@ class SGLang(ServerType):
         waits=r"^sglang/.*(shm_broadcast\.py:acquire_|:broadcast_pyobj$|:point_to_point_pyobj$)",
         result_waits=r"^sglang/.*(batch_result|output_processor|overlap_utils)",
     )
+    projection_orders = (
+        "in_proj_qkvz in_proj_ba",
+        "q_proj kv_a_proj_with_mqa kv_b_proj",
+        *(
+            f"fused_qkv_a_proj_with_mqa {middle} kv_b_proj"
+            for middle in (
+                # 1.0 in a decode graph, and outside one; then both while there is nothing to score.
+                "indexer.wk_weights_proj indexer.wq_b indexer q_b_proj",
+                "q_b_proj indexer.wk_weights_proj indexer.wq_b indexer",
+                "indexer.wk_weights_proj q_b_proj",
+                "q_b_proj indexer.wk_weights_proj",
+                # Without the fused indexer: 1.0 in a decode graph, 0.5 in one, and either outside.
+                "indexer.weights_proj indexer.wq_b indexer.wk indexer q_b_proj",
+                "q_b_proj indexer.weights_proj indexer.wq_b indexer.wk indexer",
+                "q_b_proj indexer.wq_b indexer.wk indexer.weights_proj indexer",
+            )
+        ),
+    )
     markers = (
         Marker(
             r"^step\[[A-Z_0-9]+[^\]]*\]$",

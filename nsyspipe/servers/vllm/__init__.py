@@ -28,6 +28,13 @@ class Vllm(ServerType):
         waits=r"^vllm/.*shm_broadcast\.py:(acquire_read|acquire_write|recv)$",
         result_waits=r"^vllm/.*:(get_output|_to_list|synchronize_input_prep)$",
     )
+    projection_orders = (
+        "in_proj_qkvz in_proj_ba",
+        "kv_a_proj_with_mqa q_proj kv_b_proj",
+        # 0.26, and 0.36.
+        "fused_qkv_a_proj_with_mqa q_b_proj indexer.wq_b indexer.wk_weights_proj indexer kv_b_proj",
+        "fused_qkv_a_proj_with_mqa indexer.wk_weights_proj q_b_proj kv_b_proj indexer.wq_b indexer",
+    )
     markers = (
         Marker(
             r"^execute_(\d+_)?(context_\d+.*generation_\d+|new_\d+_cached_\d+)",

@@ -55,6 +55,7 @@ class Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     device: int | None = None
     stream: int | str | None = None  # ROCm's calls give an address
     grid: list[int] | str | None = None
+    node: int | None = msgspec.field(default=None, name="graph node id")
 
 
 _NONE = Arguments()
@@ -155,6 +156,7 @@ class _Reader:
             grid_x=_u32([a.grid[0] if type(a.grid) is list and a.grid else 0 for a in found])
             .clip(0, MAX_GRID_X)
             .cast(pl.UInt16),
+            node=_u32([(a.node or 0) & _MAX_U32 for a in found]),
             correlation=_u32([a.correlation or 0 for a in found]),
             device=_u32([pid if a.device is None else a.device for a in found]).cast(pl.UInt16, strict=False),
         )

@@ -135,7 +135,7 @@ def _ops(export: Export, table: str) -> _Table:
     packed = {
         "call": _pair(name, column("correlationId")),
         "shape": _pair(column("streamId"), blocks),
-        "grid_x": f"min({column('gridX')}, {MAX_GRID_X})",
+        "place": _pair(f"min({column('gridX')}, {MAX_GRID_X})", column("graphNodeId")),
         "owner": f"{column('globalPid')} | ({column('deviceId', default=_NO_DEVICE)} & {_NO_DEVICE})",
     }
     device = _low("owner").cast(pl.UInt16, wrap_numerical=True)
@@ -144,7 +144,8 @@ def _ops(export: Export, table: str) -> _Table:
         "kind": kind.cast(pl.UInt8),
         "stream": _high("shape"),
         "blocks": _low("shape"),
-        "grid_x": pl.col("grid_x").cast(pl.UInt16, wrap_numerical=True),
+        "grid_x": _high("place").cast(pl.UInt16, wrap_numerical=True),
+        "node": _low("place"),
         "correlation": _low("call"),
         "device": pl.when(device != _NO_DEVICE).then(device),
     }

@@ -1,0 +1,108 @@
+"""Each role's time in a step, beside its bytes, FLOPs and floor."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import polars as pl
+
+from nsyspipe.analysis.operations import LINE
+from nsyspipe.analysis.operators.roles import UNASSIGNED, Calls
+from nsyspipe.floor.result import OperatorFloor
+from nsyspipe.result import NS_PER_MS, Operator
+
+WAITING = "comm_wait"
+_FUSED = " in experts"
+
+
+@dataclass(frozen=True)
+class RoleTimes:
+    """One rank's, for each step."""
+
+    kernels: pl.DataFrame  # role, name_id, kernels, ms, own_ms
+    calls: dict[tuple[str, str], float]
+
+
+def time_roles(ops: pl.DataFrame, shares: pl.DataFrame, calls: Calls, step_count: int) -> RoleTimes:
+    roles = ops["role"].dtype.categories  # type: ignore[attr-defined]
+    # One key is far quicker to group by than two.
+    key = ops["name_id"] * len(roles) + ops["role"].to_physical()
+    spent = (
+        shares.filter("analysed")
+        .select("ns", "own_ns", key=2 * pl.lit(key).gather("op") + (LINE == WAITING))
+        .group_by("key")
+        .agg(ms=pl.col("ns").sum() / NS_PER_MS, own_ms=pl.col("own_ns").sum() / NS_PER_MS)
+    )
+    counts = (2 * key.filter(ops["analysed"])).rename("key").value_counts(name="kernels")
+    own = pl.col("key") // 2
+    role = (
+        pl.when(pl.col("key") % 2 == 1)
+        .then(pl.lit(WAITING))
+        .otherwise(pl.lit(roles).gather(own % len(roles)))
+    )
+    kernels = spent.join(counts, on="key", how="full", coalesce=True).select(
+        role.alias("role"),
+        (own // len(roles)).alias("name_id"),
+        pl.col("kernels", "ms", "own_ms").fill_null(0) / step_count,
+    )
+    return RoleTimes(kernels, {pair: count / step_count for pair, count in calls.items()})
+
+
+def operator_table(
+    times: Sequence[RoleTimes], names: pl.Series, floors: Sequence[OperatorFloor]
+) -> list[Operator]:
+    """Means over the ranks, the largest first and `unassigned` last."""
+    # Sorted sums come out the same to the last bit, in whatever order threads deliver their terms.
+    figures = pl.col("kernels", "ms", "own_ms").sort().sum()
+    rows = (
+        pl.concat(each.kernels for each in times)
+        .group_by("role", "name_id")
+        .agg(figures / len(times))
+        .sort("ms", "name_id", descending=True)
+        .group_by("role")
+        .agg(figures, pl.col("name_id").first())
+        .sort(pl.col("role") != UNASSIGNED, "ms", "role", descending=True)
+    )
+    calls: dict[str, Counter[str]] = {role: Counter() for role in rows["role"]}
+    for role, work in sorted({pair for each in times for pair in each.calls}):
+        calls.setdefault(role, Counter())[work] = fmean(each.calls.get((role, work), 0) for each in times)  # type: ignore[assignment]
+    by_role = {floor.role: floor for floor in floors}
+    return [
+        _operator(role, kernels, ms, own_ms, names[name_id], calls[role], by_role)
+        for role, kernels, ms, own_ms, name_id in rows.iter_rows()
+        if ms
+    ]
+
+
+def _operator(
+    role: str,
+    kernels: float,
+    ms: float,
+    own_ms: float,
+    kernel: str,
+    calls: Mapping[str, float],
+    floors: Mapping[str, OperatorFloor],
+) -> Operator:
+    """The floor is that of the calls that were found, which a pipeline stage has only some of."""
+    own = floors.get(role)
+    if own and own.bound == "link":
+        calls = {role: min(kernels, own.calls)}
+    parts = [
+        (floors[name], count / floors[name].calls)
+        for work, count in calls.items()
+        if (name := work.removesuffix(_FUSED)) in floors
+    ]
+    return Operator(
+        role=role,
+        calls=calls.get(role, kernels),
+        ms=ms,
+        bytes=sum(floor.bytes * share for floor, share in parts) + 0.0,
+        flops=sum(floor.flops * share for floor, share in parts) + 0.0,
+        floor_ms=sum(floor.ms * share for floor, share in parts) + 0.0,
+        own_ms=own_ms,
+        kernels=kernels,
+        kernel=kernel,
+        format=own.format if own else None,
+        bound=own.bound if own else None,
+    )
