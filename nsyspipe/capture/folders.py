@@ -86,11 +86,10 @@ def make_private(folder: Path) -> None:
 
 
 def deliver(source: Path, target: Path) -> None:
-    """Move a file into a capture's folder, as a new file of ours."""
+    """Copy a file into a capture's folder, as a new file of ours."""
     make_private(target.parent)
     with replacing(target, 0o600) as partial:
         shutil.copyfile(source, partial)
-    source.unlink()
 
 
 def hand_to_sudo_user(folder: Path) -> None:

@@ -108,6 +108,10 @@ class Process:
         """Whether it has a CUDA context. Opening the devices proves nothing: counting GPUs does that."""
         return "/dev/nvidia-uvm" in self.mapped_files()
 
+    def has_gil(self) -> bool:
+        """Whether it runs a Python that has one. A free-threaded one's files are named python3.13t."""
+        return any(re.search(r"python3\.\d+(?![\dt])", file) for file in self.mapped_files())
+
     def cpu_ticks(self, thread_prefix: str) -> int:
         """The CPU time of its threads with such a name."""
         stats = (
@@ -141,6 +145,10 @@ class Tree:
 
     def describe(self, pid: int) -> str:
         return next((f"rank {r.rank} (pid {pid})" for r in self.ranks if r.pid == pid), f"pid {pid}")
+
+
+def is_suspended(pid: int) -> bool:
+    return "\nState:\tT" in _read(pid, "status")
 
 
 def start_helper(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":

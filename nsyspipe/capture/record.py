@@ -18,9 +18,10 @@ from nsyspipe.capture.preflight.target_checks import check_for_nsys
 from nsyspipe.capture.preflight.trial import open_tried_session
 from nsyspipe.capture.processes import read_process
 from nsyspipe.capture.request import Progress, Request
-from nsyspipe.capture.session import injection_library
+from nsyspipe.capture.session import Session, injection_library
+from nsyspipe.capture.stop.pause import abandoned_pauses, resume_abandoned
 from nsyspipe.capture.stop.safely import Stopped, StopPlan, plan_stop
-from nsyspipe.capture.stop.watchdog import Job, Watchdog, abandoned_windows
+from nsyspipe.capture.stop.watchdog import Job, Watchdog, abandoned_windows, keep_report
 from nsyspipe.capture.target import Target
 from nsyspipe.capture.torch_profiler import profile_with_torch
 from nsyspipe.errors import NsyspipeError
@@ -101,6 +102,8 @@ def record_with_torch(target: Target, request: Request, progress: Progress) -> R
 
 def record_with_nsys(target: Target, request: Request, progress: Progress, lock: socket.socket) -> Recorded:
     variables = target.variables
+    if target.session:
+        _recover(target, target.session, progress)
     with ExitStack() as on_failure:
         if not (session := target.session):
             progress.stage("trying the attach on a throwaway process")
@@ -156,6 +159,17 @@ def record_with_nsys(target: Target, request: Request, progress: Progress, lock:
     return Recorded(manifest, recorded.window_ns, () if was_traced else samples)
 
 
+def _recover(target: Target, session: Session, progress: Progress) -> None:
+    """From a capture whose processes were all killed. The watchdog stops a recording that it left running."""
+    if abandoned_pauses(session):
+        progress.stage("resuming the server, which a killed capture left paused")
+        resume_abandoned(target.server, session)
+    for window in abandoned_windows(session, target.temp):
+        for report in window.glob("*.nsys-rep"):
+            kept = keep_report(report, target.temp)
+            progress.warn(f"a capture that was killed left its report. It is in {kept}.")
+
+
 def _prepare_stop(
     target: Target, step_seconds: float, window_seconds: float, progress: Progress
 ) -> tuple[StopPlan, dict[int, str]]:
@@ -175,11 +189,6 @@ def _prepare_stop(
         raise NsyspipeError(f"no rank could be attached: {next(iter(failures.values()))}")
     no_hold = next((failures[pid] for pid in pids if pid in failures), None)
     plan = plan_stop(target.server, pids, no_hold, step_seconds, window_seconds)
-    if plan.ways[0] == "idle":
-        progress.warn(
-            "the server can be neither held nor paused. A request or a health check that arrives during "
-            "the stop can hang it."
-        )
     return plan, failures
 
 
@@ -245,10 +254,7 @@ def _watch(target: Target, seconds: float, check_source: Callable[[], None]) -> 
 
 
 def _report_stop(stopped: Stopped, progress: Progress) -> None:
-    if stopped.way == "idle":
-        progress.note("the server was idle")
-        return
-    told = f"the server was {'held' if stopped.way == 'hold' else 'paused'} for {stopped.seconds:.1f} s"
+    told = f"the server was {'held' if stopped.way == 'hold' else 'paused'} for {stopped.seconds:.2f} s"
     if stopped.seconds > USUAL_HOLD_SECONDS:
         progress.warn(f"{told}. A shorter window shortens that.")
     else:

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.nsys import Command, Outcome, find_nsys, run_nsys
 
 INJECTION_LIBRARY = "libToolsInjection64.so"
+EVENT_FILE = re.compile(r"/injection_\d+_\d+_storage\.dat")
 SESSION_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "NSYS_AGENT_TMP_DIR")
 READY_STATES = ("Launched", "DelayedCollection", "StartRange")
 RECORDING = "Collection"
@@ -70,18 +72,47 @@ class Session:
         _await_cupti([process for pid in pids if (process := read_process(pid))])
 
     def stop(
-        self, flushed: Callable[[], object] = lambda: None, flush_seconds: float = FLUSH_SECONDS
+        self,
+        pids: Sequence[int] = (),
+        release: Callable[[], object] = lambda: None,
+        flush_seconds: float = FLUSH_SECONDS,
     ) -> Path:
-        """Returns the report. Calls `flushed` as soon as nsys has done with the server's processes."""
+        """Returns the report. Calls `release` as soon as nsys has done its work inside the processes.
+
+        The last thing that it does there is to close the process's event file. The seconds that it then
+        takes to read those files need nothing of the server.
+        """
+        files = [_event_file(pid) for pid in pids]
         with self.command("stop", f"--session={self.id}") as command:
-            done_with_server = command.wait_for("Generating", flush_seconds)
-            flushed()
-            stopped = command.finish(REPORT_SECONDS if done_with_server else 0)
+
+            def generating() -> bool:
+                return "Generating" in command.output()
+
+            def closed() -> bool:
+                return bool(files) and all(file and not _is_event_file(file) for file in files)
+
+            done_inside = command.wait_until(lambda: closed() or generating(), flush_seconds)
+            release()
+            in_time = done_inside and command.wait_until(generating, flush_seconds)
+            stopped = command.finish(REPORT_SECONDS if in_time else 0)
         # The report need not be where `start` asked for it, and `stop` exits with 0 when there is none.
         for line in stopped.output.partition("Generated:")[2].splitlines():
             if line.startswith("\t") and Path(line[1:]).is_file():
                 return Path(line[1:])
         raise NsyspipeError(f"`nsys stop` made no report: {stopped.last_words}")
+
+
+def _event_file(pid: int) -> Path | None:
+    """The link in /proc to the file that the process records into."""
+    with suppress(OSError):
+        return next(filter(_is_event_file, Path(f"/proc/{pid}/fd").iterdir()), None)
+    return None
+
+
+def _is_event_file(link: Path) -> bool:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return bool(EVENT_FILE.search(str(link.readlink())))
+    return False
 
 
 def _await_cupti(processes: Sequence[Process]) -> None:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,10 +98,10 @@ class Command:
     def output(self) -> str:
         return os.fsdecode(os.pread(self._log.fileno(), MAX_OUTPUT_BYTES, 0))
 
-    def wait_for(self, text: str, seconds: float) -> bool:
-        """Whether it printed `text`, or ended, in time."""
+    def wait_until(self, happened: Callable[[], bool], seconds: float) -> bool:
+        """Whether that happened, or the command ended, in time."""
         deadline = time.monotonic() + seconds
-        while self.process.poll() is None and text not in self.output():
+        while self.process.poll() is None and not happened():
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.01)

@@ -12,6 +12,8 @@ from nsyspipe.capture.session import (
     RECORDING,
     injection_library,
 )
+from nsyspipe.capture.stop.pause import abandoned_pauses
+from nsyspipe.capture.stop.safely import no_safe_stop
 from nsyspipe.capture.stop.watchdog import abandoned_windows
 from nsyspipe.capture.target import Target
 from nsyspipe.errors import NsyspipeError
@@ -30,9 +32,14 @@ def check_for_nsys(target: Target, for_load: bool) -> list[Check]:
             return found
     found.append(checks.run("driver", lambda: checks.suitable_driver(target.nsys, target.gpus)))
     if lacking := [target.tree.processes[pid] for pid in target.to_hold if pid not in target.agents]:
-        # A server that nsys launched needs the agent only for the hold, and there are other ways to stop.
+        # A server that nsys launched needs the agent only for the hold, and a pause can stand in for that.
         found.append(checks.run("compiler", checks.compiler, needed=not target.launched))
         found.append(checks.run("ptrace", lambda: checks.may_trace(lacking), needed=not target.launched))
+    if target.launched or all(check.status != "failed" for check in found):
+        no_agent = next(
+            (c.text for c in found if c.name in ("compiler", "ptrace") and c.status != "ok"), None
+        )
+        found.append(checks.run("stop", lambda: _safe_stop(target, no_agent)))
     found.append(checks.run("cupti", lambda: _no_other_profiler(target)))
     if target.has_window_limit:
         found.append(checks.run("windows", lambda: window_limit.check(target.session)))
@@ -99,6 +106,23 @@ def _session(target: Target) -> str:
     if target.launched:
         _check_launch_flags(process, state)
     return f"{'launched under' if target.launched else 'attached to'} nsys, session {session.id}"
+
+
+def _safe_stop(target: Target, no_agent: str | None) -> str:
+    """As far as can be told before the agent is loaded. The capture then rehearses the hold."""
+    has_gil = {
+        pid: target.agents[pid].has_gil if pid in target.agents else target.tree.processes[pid].has_gil()
+        for pid in target.to_hold
+    }
+    no_gil = (f"{target.tree.describe(pid)} has no GIL." for pid, gil in has_gil.items() if not gil)
+    no_hold = no_agent or next(no_gil, None)
+    if target.session and abandoned_pauses(target.session):
+        raise Caution("a capture that was killed has left the server paused. The next one resumes it.")
+    if not no_hold:
+        return "the ranks can be held while nsys stops"
+    if no_pause := target.server.pause_refusal():
+        raise no_safe_stop(no_hold, no_pause)
+    return "the server can be paused while nsys stops"
 
 
 def _check_launch_flags(process: Process, state: str) -> None:

@@ -1,7 +1,6 @@
 """A running server, as far as it can be known from outside."""
 
 import re
-import time
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,7 +13,6 @@ from nsyspipe.servers import GENERIC, known_servers
 from nsyspipe.servers.generic import ServerType
 from nsyspipe.servers.routes import Counters, Reply
 
-IDLE_S = 0.3
 COUNTERS_TIMEOUT_S = 3  # they are also read while nsys records
 
 
@@ -60,19 +58,6 @@ class Server:
         """Running and queued ones, on all replicas. None if the server does not tell."""
         replicas = self.counters()
         return sum(replica.running + replica.waiting for replica in replicas) if replicas else None
-
-    def wait_idle(self, timeout_s: float) -> bool | None:
-        deadline = time.monotonic() + timeout_s
-        idle_since = None
-        while (running := self.open_requests()) is not None:
-            now = time.monotonic()
-            idle_since = None if running else idle_since or now
-            if idle_since and now - idle_since >= IDLE_S:
-                return True
-            if running and now > deadline:
-                return False
-            time.sleep(0.03)
-        return None
 
     def pause_refusal(self) -> str | None:
         if not (routes := self.type.pause):

@@ -11,11 +11,10 @@ from nsyspipe.capture.processes import read_process
 from nsyspipe.capture.server.live import Server
 from nsyspipe.capture.session import FLUSH_SECONDS, RECORDING, Session
 from nsyspipe.capture.stop import hold
-from nsyspipe.capture.stop.pause import paused
+from nsyspipe.capture.stop.pause import noted_pause
 from nsyspipe.errors import NsyspipeError
 
-# Releasing a rank while nsys still works inside it is what hangs a server. nsys does that work first, but
-# prints nothing until it has also processed the recording, which takes 1 to 3 s for a short window.
+# Far more than nsys needs, because releasing a rank while nsys still works inside it is what hangs a server.
 HOLD_LIMIT_SECONDS = 10
 PATIENCE_SECONDS = 30
 REHEARSAL_SECONDS = 8
@@ -25,7 +24,7 @@ REHEARSAL_SECONDS = 8
 class StopPlan:
     server: Server
     pids: list[int]
-    ways: list[str]  # of "hold", "pause" and "idle", the best first
+    ways: list[str]  # of "hold" and "pause", the better first
     step_seconds: float
     patience_seconds: float
     hold_limit_seconds: float
@@ -47,6 +46,15 @@ class StillRecording(NsyspipeError):
     pass
 
 
+def no_safe_stop(no_hold: str | None, no_pause: str | None) -> NsyspipeError:
+    """An idle server is no way out: a request or a health check that arrives during the stop can hang it."""
+    return NsyspipeError(
+        "there is no safe way to stop a recording on this server, so none was started.\n"
+        f"  hold:  {no_hold}\n  pause: {no_pause}\n"
+        "Cure one of these, restart the server with `nsyspipe launch`, or capture with --via torch."
+    )
+
+
 def plan_stop(
     server: Server, pids: list[int], no_hold: str | None, step_seconds: float, window_seconds: float
 ) -> StopPlan:
@@ -62,38 +70,25 @@ def plan_stop(
             no_hold = str(error)
     no_pause = server.pause_refusal()
     ways = [way for way, refusal in (("hold", no_hold), ("pause", no_pause)) if not refusal]
-    if not ways and not (idle := server.wait_idle(REHEARSAL_SECONDS / 4)):
-        raise NsyspipeError(
-            "there is no safe way to stop a recording on this server, so none was started.\n"
-            f"  hold:  {no_hold}\n  pause: {no_pause}\n"
-            f"  idle:  {'it does not say whether it has' if idle is None else 'it has other'} requests.\n"
-            "Cure one of these, take the server out of rotation, restart it with `nsyspipe launch`, "
-            "or capture with --via torch."
-        )
+    if not ways:
+        raise no_safe_stop(no_hold, no_pause)
     # nsys needs about as long to process a fast rank's kernels as they took to run.
     flush_seconds = FLUSH_SECONDS + len(pids) * window_seconds
-    return StopPlan(server, pids, [*ways, "idle"], step_seconds, PATIENCE_SECONDS, limit, flush_seconds)
+    return StopPlan(server, pids, ways, step_seconds, PATIENCE_SECONDS, limit, flush_seconds)
 
 
 @contextmanager
-def _paused(plan: StopPlan) -> Iterator[float]:
+def _paused(session: Session, plan: StopPlan) -> Iterator[float]:
     began = time.monotonic()
     settle = max(0.5, 3 * plan.step_seconds)
-    with paused(plan.server, limit_s=plan.hold_limit_seconds + settle, settle_s=settle):
+    with noted_pause(plan.server, session, limit_s=plan.hold_limit_seconds + settle, settle_s=settle):
         yield began
 
 
-@contextmanager
-def _idle(plan: StopPlan) -> Iterator[None]:
-    if not plan.server.wait_idle(plan.patience_seconds):
-        raise NsyspipeError("the server was not seen to be idle")
-    yield
-
-
-def _quiet(plan: StopPlan, way: str) -> AbstractContextManager[float | None]:
+def _quiet(session: Session, plan: StopPlan, way: str) -> AbstractContextManager[float]:
     """Yields the time since which the server has been kept from its work."""
-    if way != "hold":
-        return _paused(plan) if way == "pause" else _idle(plan)
+    if way == "pause":
+        return _paused(session, plan)
     return hold.held(
         plan.pids,
         step_seconds=plan.step_seconds,
@@ -107,7 +102,7 @@ def stop_safely(session: Session, plan: StopPlan) -> Stopped:
     for way in plan.ways:
         with ExitStack() as quiet:
             try:
-                since = quiet.enter_context(_quiet(plan, way))
+                since = quiet.enter_context(_quiet(session, plan, way))
             except NsyspipeError as error:
                 refusals.append(f"{way}: {error}")
                 if plan.server_is_alive:
@@ -128,7 +123,7 @@ def _stop(session: Session, plan: StopPlan, way: str, since: float | None, quiet
         released.append(time.monotonic())
 
     try:
-        report = session.stop(release, plan.flush_seconds)
+        report = session.stop(plan.pids, release, plan.flush_seconds)
     except NsyspipeError as error:
         if not plan.server_is_alive:
             raise

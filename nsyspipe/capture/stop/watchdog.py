@@ -1,10 +1,11 @@
 """The watchdog starts and stops a recording: `python -m nsyspipe.capture.stop.watchdog FD`.
 
 It has no terminal and ignores the usual signals. It stops the recording, safely, when the command asks it to,
-when the command is gone, or at a time limit. So Ctrl-C, a lost login and SIGKILL all take the path that every
-capture takes.
+when the command is gone or suspended, or at a time limit. So Ctrl-C, Ctrl-Z, a lost login and SIGKILL all
+take the path that every capture takes.
 """
 
+import os
 import shutil
 import signal
 import socket
@@ -17,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from nsyspipe.capture.folders import deliver, hand_to_sudo_user, make_scratch
-from nsyspipe.capture.processes import start_helper
+from nsyspipe.capture.processes import is_suspended, start_helper
 from nsyspipe.capture.session import RECORDING, Session, StartTimedOut
 from nsyspipe.capture.stop.safely import StillRecording, Stopped, StopPlan, stop_safely
 from nsyspipe.errors import NsyspipeError
@@ -110,10 +111,25 @@ def _record(job: Job, command: Connection) -> Stopped | NsyspipeError:
             stop_safely(session, job.stop)
         shutil.rmtree(scratch, ignore_errors=True)
         raise
+    cut_short = None
     with suppress(OSError):
         command.send(None)
-        command.poll(job.limit_seconds)
-    return _stop_and_save(job, scratch)
+        cut_short = _await_command(command, job.limit_seconds)
+    outcome = _stop_and_save(job, scratch)
+    if cut_short and isinstance(outcome, Stopped):
+        return NsyspipeError(f"the recording was stopped early, because {cut_short}.")
+    return outcome
+
+
+def _await_command(command: Connection, limit_seconds: float) -> str | None:
+    """Until it asks for the stop or ends. Returns why not, if it does neither."""
+    deadline = time.monotonic() + limit_seconds
+    while not command.poll(0.1):
+        if is_suspended(os.getppid()):
+            return "the command was suspended"
+        if time.monotonic() > deadline:
+            return f"the window had not ended after {limit_seconds:.0f} s"
+    return None
 
 
 def _stop_and_save(job: Job, scratch: Path) -> Stopped | NsyspipeError:
@@ -127,13 +143,31 @@ def _stop_and_save(job: Job, scratch: Path) -> Stopped | NsyspipeError:
     report = outcome.report if isinstance(outcome, Stopped) else _last_report(job, scratch)
     if report:
         target = job.folder / f"{REPORT_STEM}{report.suffix}"
-        deliver(report, target)
         way = outcome.way if isinstance(outcome, Stopped) else None
-        write_manifest(job.folder, replace(job.manifest, traces=[target.name], stop=way))
+        manifest = replace(job.manifest, traces=[target.name], stop=way)
+        try:
+            deliver(report, target)
+            write_manifest(job.folder, manifest)
+        except (NsyspipeError, OSError) as error:
+            kept = keep_report(report, job.temp, manifest)
+            outcome = NsyspipeError(f"{error}\nThe report is not lost: it is in {kept}.")
+        report.unlink(missing_ok=True)  # nsys may have put it outside the scratch folder
         hand_to_sudo_user(job.folder)
         outcome = replace(outcome, report=target) if isinstance(outcome, Stopped) else outcome
     shutil.rmtree(scratch, ignore_errors=True)
     return outcome
+
+
+def keep_report(report: Path, temp: Path, manifest: Manifest | None = None) -> Path:
+    """Move a report that has no capture folder to where no later capture tidies up. Returns that folder."""
+    folder = make_scratch(temp, None, "nsyspipe-kept-")
+    kept = folder / f"{REPORT_STEM}{report.suffix}"
+    shutil.move(report, kept)
+    if manifest:
+        with suppress(NsyspipeError):  # the disk may be the one that is full
+            write_manifest(folder, replace(manifest, traces=[kept.name]))
+    hand_to_sudo_user(folder)
+    return folder
 
 
 def _last_report(job: Job, scratch: Path) -> Path | None:

@@ -36,7 +36,7 @@ def test_a_load_holds_its_batch_until_it_is_closed(running):
         measured = load.measure()
         load.wait_steps(10)
         assert server.open_requests() == 3
-    assert server.wait_idle(30)
+    wait_for(lambda: server.open_requests() == 0)
     assert (measured.batch, measured.context, measured.tokens_per_step, measured.notes) == (3, 200, 1, [])
     assert measured.step_ms == measured.token_ms > 9
     assert (measured.spread_ms > 0, measured.includes_prefill) == (True, False)
@@ -48,7 +48,7 @@ def test_other_traffic_is_noted(running):
     with Load(server, batch=2), Load(server) as load:
         measured = load.measure()
     assert ("other requests (2)" in measured.notes[0], measured.includes_prefill) == (True, True)
-    assert server.wait_idle(30)
+    wait_for(lambda: server.open_requests() == 0)
 
 
 @pytest.mark.slow
@@ -62,7 +62,7 @@ def test_a_batch_or_context_that_does_not_fit_is_refused(running):
         pass
     with Load(server, batch=2), pytest.raises(NsyspipeError, match="only 2 of the 3"):
         Load(server, batch=3, context=8, stall_s=2).__enter__()
-    assert server.wait_idle(30)
+    wait_for(lambda: server.open_requests() == 0)
 
 
 @pytest.mark.slow

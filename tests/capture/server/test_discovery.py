@@ -101,7 +101,7 @@ def test_vllm_with_a_model_in_the_hub_cache(tmp_path):
         program(tmp_path, "vllm", "serve", "--config", "c.yaml", env=environment) as p,
     ):
         server = find_server([p.pid], http.url)
-        assert (server.open_requests(), server.wait_idle(0)) == (7, False)
+        assert server.open_requests() == 7
     assert (server.type.name, server.version, server.model, server.tp) == ("vllm", "0.35.0", "alias", None)
     assert (server.speculative, server.context_length) == (True, 4096)
     assert server.model_config["quantization_config"]["quant_algo"] == "NVFP4"
@@ -116,7 +116,7 @@ def test_tensorrt_llms_metrics_are_left_to_their_owner(tmp_path):
         program(tmp_path, "trtllm-serve", "m", "--tp_size", 4, cwd=tmp_path) as process,
     ):
         server = find_server([process.pid], http.url)
-        assert (server.open_requests(), server.wait_idle(1)) == (None, None)
+        assert server.open_requests() is None
     assert (server.type.name, server.version, server.tp, server.context_length) == ("trtllm", "1.2.1", 4, 512)
     assert http.bodies("GET /metrics") == []
 

@@ -1,10 +1,12 @@
 """However a capture ends, the recording is stopped safely and the server goes on."""
 
 import os
+import re
 import signal
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, suppress
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +48,15 @@ def assert_tokens_flow(arrivals):
 def watchdog_of(command):
     (watchdog,) = (p for p in descendants(read_process(command.pid)) if "capture.stop.watchdog" in p.command)
     return watchdog.pid
+
+
+def kill_all(command):
+    """All are stopped first, so that none can tidy up after another."""
+    pids = [command.pid, *(process.pid for process in descendants(read_process(command.pid)))]
+    for ending in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in reversed(pids):
+            with suppress(ProcessLookupError):
+                os.kill(pid, ending)
 
 
 def test_ctrl_c_at_each_stage(rig, ptrace, tmp_path):
@@ -147,24 +158,101 @@ def test_a_server_that_dies_in_the_window(rig, tmp_path):
     assert manifest_of(tmp_path)["traces"] == ["trace.nsys-rep"]
 
 
-@pytest.mark.parametrize(("way", "busy"), [("pause", True), ("idle", False), (None, True)])
-def test_without_the_hold_it_pauses_or_waits_or_refuses(rig, tmp_path, way, busy):
-    flags = ["--admin-api-key", "key"] * (way == "pause")
-    no_agent = {"CC": "false", "XDG_CACHE_HOME": str(tmp_path / "cache"), "NSYSPIPE_ADMIN_KEY": "key"}
+def test_ctrl_z_stops_the_recording_at_once(launched, tmp_path):
+    rig, server = launched
+    with (
+        outside_client(server),
+        rig.capture_until("recording for", server.pid, tmp_path, "--no-load", "--seconds", "8") as command,
+    ):
+        os.killpg(command.pid, signal.SIGSTOP)
+        wait_for(lambda: (tmp_path / "manifest.json").exists(), 30)
+        assert state(server) == "Launched"
+        os.killpg(command.pid, signal.SIGCONT)
+        said = command.stderr.read()
+        assert command.wait() == 2
+    assert "the command was suspended" in said
+    assert "trace.nsys-rep" in said
+
+
+def test_a_report_whose_folder_fails_is_kept_and_outlives_the_next_capture(launched, tmp_path):
+    rig, server = launched
+    rig.before("stop", f"touch {tmp_path}/blocked")
+    ran = rig.capture(server.pid, tmp_path / "blocked/out", "--steps", "40")
+    assert ran.returncode == 2
+    kept = Path(re.search(r"it is in (\S+)\.", ran.stderr)[1])
+    assert rig.capture(server.pid, tmp_path / "next", "--steps", "40").returncode == 0
+    assert manifest_of(kept)["traces"] == ["trace.nsys-rep"]
+    assert rig.run("attribute", kept).returncode == 0
+
+
+def test_the_report_of_a_capture_that_was_killed_after_its_stop_is_kept(launched, tmp_path):
+    rig, server = launched
+    rig.before("stop", f'"{rig.real_nsys}" "$@" >/dev/null; touch {tmp_path}/stopped; exec sleep 5')
+    with rig.capture_until("stopping the", server.pid, tmp_path / "first", "--steps", "40") as command:
+        wait_for((tmp_path / "stopped").exists)
+        kill_all(command)
+    wait_for(lambda: is_over(server))
+    (rig.folder / "before-stop").unlink()
+    ran = rig.capture(server.pid, tmp_path / "next", "--steps", "40")
+    assert ran.returncode == 0, ran.stderr
+    assert Path(re.search(r"left its report. It is in (\S+)\.", ran.stderr)[1], "trace.nsys-rep").exists()
+
+
+def test_the_ranks_are_released_before_nsys_processes_the_recording(launched, tmp_path):
+    """The wrapper hides all that nsys prints until the client has had a token."""
+    rig, server = launched
+    stopped, flowing = tmp_path / "stopped", tmp_path / "flowing"
+    silent = f'"{rig.real_nsys}" "$@" >{tmp_path}/said; touch {stopped}'
+    rig.before("stop", f"{silent}; until [ -e {flowing} ]; do sleep 0.1; done; exec cat {tmp_path}/said")
+    with (
+        outside_client(server) as arrivals,
+        rig.capture_until("stopping the", server.pid, tmp_path / "out", "--steps", "40") as command,
+    ):
+        wait_for(stopped.exists)
+        assert_tokens_flow(arrivals)
+        flowing.touch()
+        said = command.stderr.read()
+    assert float(re.search(r"held for ([\d.]+) s", said)[1]) < safely.HOLD_LIMIT_SECONDS, said
+
+
+@contextmanager
+def without_the_agent(rig, tmp_path, *flags):
     launch = [rig.real_nsys, "launch", "-t", "cuda,nvtx", "--cuda-graph-trace=node"]
     with refserver(*flags, prefix=launch, env=rig.env) as server:
         rig.plant_kernels(server.ranks)
-        with outside_client(server) if busy else nullcontext():
-            ran = rig.capture(server.pid, tmp_path / "out", "--steps", "40", env=no_agent)
-    if way:
+        yield server, {"CC": "false", "XDG_CACHE_HOME": str(tmp_path / "cache"), "NSYSPIPE_ADMIN_KEY": "key"}
+
+
+def test_without_the_hold_it_pauses_and_resumes_what_a_killed_capture_left_paused(rig, tmp_path, monkeypatch):
+    with (
+        without_the_agent(rig, tmp_path, "--admin-api-key", "key") as (server, env),
+        outside_client(server) as arrivals,
+    ):
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        rig.before("stop", f"touch {tmp_path}/paused; exec sleep 5")
+        with rig.capture_until("stopping the", server.pid, tmp_path / "first", "--steps", "40") as command:
+            wait_for((tmp_path / "paused").exists)
+            kill_all(command)
+        wait_for(lambda: is_over(server))
+        (rig.folder / "before-stop").unlink()
+        tokens = len(arrivals)
+        assert "left the server paused" in rig.run("doctor", "--pid", server.pid).stdout
+        assert len(arrivals) == tokens
+        ran = rig.capture(server.pid, tmp_path / "out", "--steps", "40")
         assert ran.returncode == 0, ran.stderr
-        assert manifest_of(tmp_path / "out")["stop"] == way
-    else:
-        assert ran.returncode == 2
-        for part in (
-            "no safe way to stop",
-            "hold:  false could not build",
-            "pause: /pause_generation is locked",
-        ):
-            assert part in ran.stderr
-        assert "start" not in rig.calls
+        assert_tokens_flow(arrivals)
+        assert "left the server paused" not in rig.run("doctor", "--pid", server.pid).stdout
+    assert manifest_of(tmp_path / "out")["stop"] == "pause"
+
+
+def test_without_a_hold_or_a_pause_even_an_idle_server_is_refused_untouched(rig, tmp_path):
+    with without_the_agent(rig, tmp_path) as (server, env):
+        ran = rig.capture(server.pid, tmp_path / "out", "--steps", "40", env=env)
+        assert rig.run("doctor", "--pid", server.pid, env=env).returncode == 2
+        assert not agent.status(server.ranks[0])
+    assert ran.returncode == 2
+    for part in ("no safe way to stop", "hold:  false could not build", "pause: /pause_generation is locked"):
+        assert part in ran.stderr
+    assert "measuring" not in ran.stderr
+    assert "start" not in rig.calls
