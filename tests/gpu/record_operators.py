@@ -19,6 +19,7 @@ from tests.gpu.servers.client import stream
 
 START_SECONDS = 210
 _FEW = {"num_hidden_layers": 5, "vocab_size": 32000}
+_GLM5 = json.loads((Path(__file__).parents[2] / "traces/models/glm-5-nvfp4/config.json").read_text())
 _MOE = MODELS["qwen3_moe"] | _FEW
 # No two kinds of matrix in a model have one shape, since compiled code has no module ranges.
 CONFIGS = {
@@ -44,6 +45,15 @@ CONFIGS = {
         "routed_scaling_factor": 2.5, "partial_rotary_factor": 0.5, "attention_bias": True,
         "num_attention_heads": 24,
     },
+    # The widths of one rank of eight, with a quarter of the experts.
+    "glm5": _GLM5 | _FEW | {
+        "first_k_dense_replace": 2, "intermediate_size": 1536, "moe_intermediate_size": 256,
+        "n_routed_experts": 64, "num_attention_heads": 8, "num_key_value_heads": 8, "moe_layer_freq": 1,
+        "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid",
+        "norm_topk_prob": True, "routed_scaling_factor": 2.5, "hidden_act": "silu", "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 8192, "rope_parameters": {"rope_theta": 1000000, "rope_type": "default"},
+        "rope_interleave": True, "indexer_rope_interleave": True, "bos_token_id": 1, "eos_token_id": 2,
+    },
     "mixtral": MODELS["llama_1b"] | _FEW | {
         "architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_local_experts": 8,
         "num_experts_per_tok": 2, "intermediate_size": 3584, "tie_word_embeddings": False,
@@ -54,12 +64,18 @@ CONFIGS = {
         "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256,
     },
 }  # fmt: skip
+_SPARSE = [
+    "--attention-backend", "dsa", "--kv-cache-dtype", "bfloat16",
+    "--dsa-prefill-backend", "flashmla_sparse", "--dsa-decode-backend", "flashmla_sparse",
+]  # fmt: skip
 # Server, model, ranks, further flags.
 SERVERS = {
     "sglang_deepseek_v3": (SGLang, "deepseek_v3", 1, []),
     "sglang_deepseek_v3_tp2": (SGLang, "deepseek_v3", 2, []),
     "sglang_qwen3_tp2": (SGLang, "qwen3", 2, []),
     "sglang_qwen2_moe": (SGLang, "qwen2_moe", 1, []),
+    "sglang_glm5": (SGLang, "glm5", 1, _SPARSE),
+    "vllm_glm5": (Vllm, "glm5", 1, []),
     "sglang_llama": (SGLang, "llama", 1, []),
     "vllm_llama_fp8": (Vllm, "llama", 1, ["--quantization", "fp8"]),
     "vllm_deepseek_v3": (Vllm, "deepseek_v3", 1, []),
@@ -79,13 +95,21 @@ def build(name):
         usual = ["--sleep-on-idle", "--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", "1", "4"]
         split = ["--tp", "2", "--disable-custom-all-reduce"]
     else:
-        usual = ["--max-num-seqs", "4", "--max-model-len", "2048", "--max-num-batched-tokens", "2048"]
+        usual = ["--max-num-seqs", "4", "--max-model-len", "4096", "--max-num-batched-tokens", "2048"]
         split = ["-tp", "2", "--distributed-executor-backend", "mp"]
+    plant = Path(__file__).resolve().with_name("operators_plant")
+    env = {"PYTHONPATH": str(plant)}
+    if model == "glm5":
+        env = {
+            "PYTHONPATH": f"{plant}:{plant / 'sparse'}",
+            "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
+            "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0",  # short prompts would need FlashAttention
+        }
     return kind(
         f"operators_{name}",
         f"operators_{model}",
         [*usual, *(split if ranks > 1 else []), *flags],
-        env={"PYTHONPATH": str(Path(__file__).resolve().with_name("operators_plant"))},
+        env=env,
         plant={"scheduler" if kind is SGLang else "runner": "recorder:record"},
         one_card=ranks > 1,
     )
@@ -103,18 +127,20 @@ def order(server, label, mode, skip, steps):
 
 
 def record(server):
-    ask(server, 4, 512, 8)  # compiles the kernels
+    # Up to 2,048 tokens, SGLang's graphs leave the indexer's scoring out.
+    prompts = {4: 2100 if "glm5" in server.name else 512, 1: 512}
+    ask(server, 4, prompts[4], 8)  # compiles the kernels
     for mode in ("graph", "eager"):
         for batch in (4, 1):
-            order(server, f"{mode}_{batch}", mode, 14, 10)
-            ask(server, batch, 512, 36)
+            order(server, f"{mode}_{batch}", mode, 20, 10)
+            ask(server, batch, prompts[batch], 42)
     order(server, "prefill", "eager", 2, 6)
     for _ in range(12):
         ask(server, 1, 512, 1)
     if isinstance(server, SGLang):
         for batch in (4, 1):
-            order(server, f"as_captured_{batch}", "as_captured", 14, 10)
-            ask(server, batch, 512, 36)
+            order(server, f"as_captured_{batch}", "as_captured", 20, 10)
+            ask(server, batch, prompts[batch], 42)
 
 
 def run(name):

@@ -161,7 +161,15 @@ class SGLang(Server):
     def environment(self):
         # Importing every model takes long, and some need packages that are not packed.
         modules = {path.stem for path in (WORK / "sglang/sglang/srt/models").glob("*.py")}
-        unused = modules - {"qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "llama", "llama_eagle"}
+        unused = modules - {
+            "glm4_moe",
+            "qwen2_moe",
+            "qwen3",
+            "qwen3_moe",
+            "deepseek_v2",
+            "llama",
+            "llama_eagle",
+        }
         return {
             "OMP_NUM_THREADS": "2",
             "SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS": str(int(self.one_card)),
