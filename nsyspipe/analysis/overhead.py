@@ -17,6 +17,8 @@ MOST_MS_A_NODE = 0.015
 # Real servers' host code was measured up to 1.8 times slower under nsys, and 2.3 under PyTorch's profiler.
 MOST_SLOWDOWN = 2.5
 MOST_KERNEL_SLOWDOWN = 0.1  # a share of the time in which the GPU is busy
+DOUBTFUL_EXCESS = 0.05  # of the step: less is the drift between the measurement and the window
+RECURRING_STEPS = 4  # fewer slow ones may be the window's bad luck
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,21 @@ def profiler_cost(result: Attribution, accounts: Sequence["Account"]) -> Overhea
     )
     ms = min(result.step_ms - result.measured_ms, launch_ms + most_ms)
     # A measured step as short as a replay has left out the steps that miss the graph. A median does that,
-    # and so do counters that are read only between prefills.
+    # and so can counters, where those steps follow a prefill.
     replay_ms = fmean(account.evidence.replay_ms or result.step_ms for account in accounts)
     if result.measured_ms < replay_ms:
         ms = min(ms, replay_ms - result.measured_ms)
     left_ms = max(0.0, ms - launch_ms)
     return Overhead(ms, _kept(host_ms, left_ms), _kept(device_ms, max(0.0, left_ms - host_ms)))
+
+
+def missed_ms(result: Attribution) -> float:
+    """The time a step of recurring slow steps that the trace has and the measured step must have left out."""
+    slow = result.slow_steps
+    if not slow or round(slow.share * result.step_count) < RECURRING_STEPS:
+        return 0.0
+    ms = min(result.excess_ms, slow.share * sum(slow.excess.values()))
+    return ms if ms > DOUBTFUL_EXCESS * result.step_ms else 0.0
 
 
 def on_critical_path(accounts: Sequence["Account"], part: Callable[["Evidence"], "Support"]) -> float:

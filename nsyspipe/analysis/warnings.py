@@ -7,7 +7,7 @@ import polars as pl
 
 from nsyspipe.analysis.account import Account
 from nsyspipe.analysis.ledger.across_ranks import Peers
-from nsyspipe.analysis.overhead import most_graph_tracing_ms
+from nsyspipe.analysis.overhead import DOUBTFUL_EXCESS, most_graph_tracing_ms
 from nsyspipe.analysis.steps.kinds import KIND
 from nsyspipe.result import NS_PER_MS, Attribution, Notice
 from nsyspipe.trace.manifest import Manifest
@@ -20,7 +20,6 @@ HELD_BACK = 0.3  # of the step: latency between kernels never makes device_gap t
 MISSED_BOUNDARY = 2.5  # times the usual operations: a step with so many is probably several
 BATCH_CHANGE = 1.3  # times the fewest tokens
 TOO_SHORT = 0.8  # of the kernels' own time: tracing does not slow kernels by more
-DOUBTFUL_EXCESS = 0.05  # of the step: less is the drift between the measurement and the window
 _TRAINING = r"(?i)backward|_bwd|bwd_|wgrad|dgrad|adam|optimizer"
 
 

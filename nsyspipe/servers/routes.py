@@ -56,7 +56,8 @@ class StepTotals(NamedTuple):
     request_steps: float
     request_seconds: float
     tokens: float
-    prefills: float | None  # None if the other sums never hold a prefill's time
+    # At least the prefills' time that `request_seconds` holds, once they have ended. None if it holds none.
+    prefill_seconds: float | None
 
 
 @dataclass(frozen=True)

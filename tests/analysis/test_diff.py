@@ -205,6 +205,27 @@ def test_the_measured_step_is_the_headline_and_the_ledger_explains_it():
     assert gated(fp8, dense)["gate"]["failed"]
 
 
+def test_slow_steps_that_the_measured_step_missed_do_not_pass_the_gate(tmp_path):
+    """The counters gave 3.5 ms, as for a healthy server. A client saw 12.9."""
+    hovering = nsyspipe.attribute(TRACES / "servers/sglang_hovering")
+    healthy = tmp_path / "healthy.json"
+    healthy.write_text(json.dumps(hovering.to_dict() | {"slow_steps": None}))
+    diff = gated(healthy, hovering)
+    assert diff["gate"]["outcome"] == "inconclusive"  # the window has only a few bursts of them
+    assert gated([[healthy]] * 2, [hovering] * 2)["gate"]["outcome"] == "failed"
+    assert diff["headline"]["after_ms"] == pytest.approx(12.9, rel=0.05)
+    assert "slow_steps_added" in ids(diff["warnings"])
+    assert gated(hovering, hovering)["gate"]["outcome"] == "passed"
+
+
+@pytest.mark.parametrize(("pauses", "outcome"), [([9], "passed"), ([3, 7, 11, 15, 19], "failed")])
+def test_one_pause_beyond_the_measured_step_is_bad_luck_and_many_are_not(tmp_path, pauses, outcome):
+    before, after = (stalling(tmp_path / f"{len(at)}.sqlite", 24, at, 30) for at in ([], pauses))
+    step_ms = nsyspipe.attribute(before).to_dict()["step_ms"]
+    sides = (nsyspipe.attribute(side, step_ms=step_ms) for side in (before, after))
+    assert gated(*sides)["gate"]["outcome"] == outcome
+
+
 def test_a_host_bound_change_needs_the_measured_step(tmp_path):
     names = ("eager", "eager_ranges", "eager_sync")
     assert gated(result("eager"), result("eager_ranges"))["gate"]["outcome"] == "inconclusive"

@@ -6,6 +6,7 @@ from statistics import fmean, median
 from msgspec.structs import replace
 
 from nsyspipe.analysis.diff.noise import FEWEST_PAUSES, pauses
+from nsyspipe.analysis.overhead import missed_ms
 from nsyspipe.result import LINES, Attribution, Notice
 
 Runs = Sequence[Attribution]
@@ -83,6 +84,9 @@ def warnings(before: Runs, after: Runs) -> list[Notice]:
         if not all(run.step_count for run in runs):
             text = f"{label}: no decode step was found, so its figures are the whole window's."
             found.append(Notice("no_steps", text))
+        if all(run.measured_ms for run in (*before, *after)) and (ms := fmean(map(missed_ms, runs))):
+            text = f"{label}: the measured step left out slow steps, so the trace's {ms:.2f} ms are added."
+            found.append(Notice("slow_steps_added", text))
         own = {notice.id: notice.text for run in runs for notice in run.warnings if notice.id != "no_steps"}
         found += [Notice(name, f"{label}: {text}") for name, text in own.items()]
     return found

@@ -9,7 +9,7 @@ from nsyspipe.analysis.diff import noise
 from nsyspipe.analysis.diff.fairness import Runs, common_slowdown
 from nsyspipe.analysis.diff.noise import Estimate
 from nsyspipe.analysis.diff.result import Change
-from nsyspipe.analysis.overhead import graph_tracing_ms
+from nsyspipe.analysis.overhead import graph_tracing_ms, missed_ms
 from nsyspipe.result import KERNEL_LINES, LINES, Attribution
 
 Lines = Sequence[str]
@@ -68,7 +68,10 @@ class Figures:
             # The trace shows what share of the time is pauses, and the measurement saw as many again.
             paused_ms = min(idle_ms, measured_ms * run.percent(self._paused_ms(run, self.host_lines)) / 100)
             scatter_ms = paused_ms * noise.pause_uncertainty([run.step_times_ms]) / math.sqrt(2)
-        return Estimate(measured_ms, max(scatter_ms, drift_ms))
+        # Slow steps that the measurement missed are the trace's, and as uncertain as its pauses.
+        more_ms = missed_ms(run)
+        doubt = max(noise.TRACED_HOST_DRIFT, noise.pause_uncertainty([run.step_times_ms]))
+        return Estimate(measured_ms + more_ms, math.hypot(max(scatter_ms, drift_ms), doubt * more_ms))
 
     def profiler_ms(self, run: Attribution, lines: Lines = LINES) -> float:
         """It comes off the host's gaps, then off the device's."""

@@ -6,14 +6,16 @@ The counters are read ten times a second. What a replica did between two reading
     steps       d d d  d d d  d PPPP d d d  d d d
                  cut   decode  mixed decode decode
 
-The first is left out, since it may reach back to the attach. The step is the mean over the intervals that
-hold decode steps alone. If there are too few of those, it is the mean over all, and is marked as such.
+The first is left out, since it may reach back to the attach. The step is the mean over the others, less
+their prefills. The server only bounds a prefill's time from above, so the steps around one count as no
+quicker than those of the intervals without. If there are too few such intervals, the mean keeps the prefills,
+and is marked as such.
 """
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from statistics import fmean
 
 from nsyspipe.capture.load.measurement import PARTS, Measurement, spread
@@ -35,6 +37,7 @@ class Interval:
     tokens_per_step: float
     running: float
     has_prefill: bool
+    prefill_ms: float = 0
 
 
 def measure_traffic(server: Server, goes_on: Callable[[], bool] = lambda: True) -> Measurement:
@@ -56,44 +59,73 @@ def measure_traffic(server: Server, goes_on: Callable[[], bool] = lambda: True) 
 def step_from(readings: Sequence[Sequence[Counters]], decode_node: bool = False) -> Measurement | None:
     """`readings` are in order of time, and each has all replicas. None if they hold too few steps."""
     whole = [reading for reading in readings if len(reading) == len(readings[0])]
-    found = [interval for replica in zip(*whole, strict=True) for interval in _intervals(replica)[1:]]
-    decoding = [interval for interval in found if decode_node or not interval.has_prefill]
-    for used in (decoding, found):
-        steps = [interval.steps for interval in used]
-        if len(used) >= MIN_INTERVALS and sum(steps) >= MIN_STEPS:
-            edges = sorted({len(used) * part // PARTS for part in range(PARTS + 1)})
-            tokens_per_step = fmean([interval.tokens_per_step for interval in used], steps)
-            return Measurement(
-                step_ms=_mean_ms(used),
-                token_ms=_mean_ms(used) / tokens_per_step,
-                tokens_per_step=tokens_per_step,
-                batch=max(1, round(fmean([interval.running for interval in used], steps))),
-                context=None,
-                spread_ms=spread([_mean_ms(used[start:end]) for start, end in pairwise(edges)]),
-                includes_prefill=used is found,
-            )
-    return None
+    replicas = [_intervals(replica)[1:] for replica in zip(*whole, strict=True)]
+    used = [interval for replica in replicas for interval in replica]
+    if not _are_enough(used):
+        return None
+    decoding = [interval for interval in used if decode_node or not interval.has_prefill]
+    includes_prefill = not _are_enough(decoding)
+    if not includes_prefill and not decode_node:
+        usual_ms = _joined(decoding).step_ms
+        used = [interval for replica in replicas for interval in _without_prefills(replica, usual_ms)]
+    mean = _joined(used)
+    edges = sorted({len(used) * part // PARTS for part in range(PARTS + 1)})
+    return Measurement(
+        step_ms=mean.step_ms,
+        token_ms=mean.step_ms / mean.tokens_per_step,
+        tokens_per_step=mean.tokens_per_step,
+        batch=max(1, round(mean.running)),
+        context=None,
+        spread_ms=spread([_joined(used[start:end]).step_ms for start, end in pairwise(edges)]),
+        includes_prefill=includes_prefill,
+    )
 
 
-def _mean_ms(intervals: Sequence[Interval]) -> float:
-    return fmean([each.step_ms for each in intervals], [each.steps for each in intervals])
+def _are_enough(intervals: Sequence[Interval]) -> bool:
+    return len(intervals) >= MIN_INTERVALS and sum(each.steps for each in intervals) >= MIN_STEPS
+
+
+def _without_prefills(intervals: Sequence[Interval], usual_ms: float) -> list[Interval]:
+    """Dropping the intervals with a prefill would also drop any slow steps that follow each new request."""
+    runs = [list(run) for _, run in groupby(intervals, lambda interval: interval.has_prefill)]
+    kept: list[Interval] = []
+    for run in runs:
+        if not run[0].has_prefill:
+            kept += run
+        # A prefill is counted when it ends, and never if it is aborted or redoes a preempted request.
+        elif run is not runs[-1] and (both := _joined(run)).prefill_ms > 0:
+            kept.append(replace(both, step_ms=max(usual_ms, both.step_ms - both.prefill_ms / both.steps)))
+    return kept
+
+
+def _joined(intervals: Sequence[Interval]) -> Interval:
+    steps = sum(each.steps for each in intervals)
+    return Interval(
+        steps,
+        sum(each.steps * each.step_ms for each in intervals) / steps,
+        sum(each.steps * each.tokens_per_step for each in intervals) / steps,
+        sum(each.steps * each.running for each in intervals) / steps,
+        any(each.has_prefill for each in intervals),
+        sum(each.prefill_ms for each in intervals),
+    )
 
 
 def _intervals(replica: Sequence[Counters]) -> list[Interval]:
     found = []
     counted = [(reading.running, reading.totals) for reading in replica if reading.totals]
-    # A reading in which nothing has moved is no boundary: servers publish only now and then.
-    moved = counted[:1] + [after for before, after in pairwise(counted) if after[1] != before[1]]
+    # A reading in which no step was added is no boundary: servers publish only now and then.
+    moved = counted[:1] + [after for before, after in pairwise(counted) if after[1].steps != before[1].steps]
     for (ran, before), (runs, after) in pairwise(moved):
         growth = [new - old for old, new in zip(before[:4], after[:4], strict=True)]
         if all(0 < value < float("inf") for value in growth):
             steps, request_steps, request_seconds, tokens = growth
             # A long prompt is counted when its last chunk ends. Until then it runs and gives no token.
-            has_prefill = after.prefills is not None and (
-                after.prefills != before.prefills or request_steps < runs * steps
+            prefill_ms = 1000 * ((after.prefill_seconds or 0) - (before.prefill_seconds or 0))
+            has_prefill = after.prefill_seconds is not None and (
+                prefill_ms > 0 or request_steps < runs * steps
             )
-            step_ms = 1000 * request_seconds / request_steps
-            found.append(Interval(steps, step_ms, tokens / request_steps, (ran + runs) / 2, has_prefill))
+            step_ms, running = 1000 * request_seconds / request_steps, (ran + runs) / 2
+            found.append(Interval(steps, step_ms, tokens / request_steps, running, has_prefill, prefill_ms))
     return found
 
 

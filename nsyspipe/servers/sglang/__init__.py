@@ -178,10 +178,11 @@ def _step_totals(load: Mapping[str, Any], flags: Settings) -> StepTotals | None:
         return None
     try:
         steps, requests, _, _, request_us, tokens = map(float, load["decode_moments"] or [0] * 6)
-        prefills = None if flags.get("disable_overlap_schedule") else float(load["total_prefill_busy_us"])
+        overlaps = not flags.get("disable_overlap_schedule")
+        prefill_seconds = float(load["total_prefill_busy_us"]) / 1e6 if overlaps else None
     except (KeyError, TypeError, ValueError):
         return None
-    return StepTotals(steps, requests, request_us / 1e6, tokens, prefills)
+    return StepTotals(steps, requests, request_us / 1e6, tokens, prefill_seconds)
 
 
 SERVER = SGLang()

@@ -163,7 +163,7 @@ def _step_totals(metrics: Mapping[str, float]) -> StepTotals | None:
             request_steps=metrics["inter_token_latency_seconds_count"],
             request_seconds=metrics["inter_token_latency_seconds_sum"],
             tokens=metrics["generation_tokens_total"] - first_tokens,
-            prefills=first_tokens,
+            prefill_seconds=metrics["time_to_first_token_seconds_sum"],
         )
     except KeyError:
         return None

@@ -18,7 +18,8 @@ from tests.refserver.running import refserver
 
 VLLM_NAMES = (
     "num_requests_running iteration_tokens_total_count inter_token_latency_seconds_count "
-    "inter_token_latency_seconds_sum generation_tokens_total time_to_first_token_seconds_count"
+    "inter_token_latency_seconds_sum generation_tokens_total time_to_first_token_seconds_count "
+    "time_to_first_token_seconds_sum"
 )
 
 
@@ -26,11 +27,13 @@ def read(name, text, **flags):
     return server_named(name).read_counters(lambda path: Reply(200, text, ""), flags)
 
 
-def vllm(steps, per_reading=10, tokens=1):
+def vllm(steps, per_reading=10, tokens=1, queued_ms=0):
     """A step is its ms, the requests that decode, those that prefill, and those whose prefill ends."""
-    totals, readings = [0] * 5, []
+    totals, readings, prefill_s = [0] * 6, [], 0
     for number, (ms, decoding, prefilling, ending) in enumerate(steps):
-        added = (1, decoding, decoding * ms / 1000, decoding * tokens + ending, ending)
+        prefill_s = (prefill_s + ms / 1000) * bool(prefilling)
+        waited_s = ending * (prefill_s + queued_ms / 1000)
+        added = (1, decoding, decoding * ms / 1000, decoding * tokens + ending, ending, waited_s)
         totals = [total + more for total, more in zip(totals, added, strict=True)]
         if number % per_reading == 0:
             values = zip(VLLM_NAMES.split(), [decoding + prefilling, *totals], strict=True)
@@ -58,9 +61,17 @@ def test_a_stall_counts_and_widens_the_spread_but_one_before_the_measurement_doe
 @pytest.mark.parametrize("chunks", [1, 45])
 def test_a_prefill_is_left_out_even_before_it_is_counted(chunks):
     prefill = [(60, 8, 1, 0)] * (chunks - 1) + [(60, 8, 1, 1)]
-    for steps in (decode(100) + prefill + decode(100), decode(100) + prefill[:-1]):
+    aborted = decode(101) + prefill[:-1][:40] + decode(100)
+    for steps in (decode(100) + prefill + decode(100), decode(100) + prefill[:-1], aborted):
         measured = step_from(vllm(steps))
         assert (measured.step_ms, measured.includes_prefill) == (pytest.approx(4), False)
+
+
+@pytest.mark.parametrize(("queued_ms", "step_ms"), [(0, 11.8), (5000, 4)])
+def test_slow_steps_after_each_new_request_count_as_far_as_they_cannot_be_its_prefill(queued_ms, step_ms):
+    cycle = [(46, 2, 1, 1), *decode(8, ms=42, batch=3), *decode(31, batch=2)]  # its decode steps take 11.8
+    measured = step_from(vllm(decode(11, batch=2) + cycle * 6, queued_ms=queued_ms))
+    assert (measured.step_ms, measured.includes_prefill) == (pytest.approx(step_ms, rel=0.03), False)
 
 
 def test_constant_prefills_are_in_the_mean_and_marked_except_on_a_decode_node():
@@ -95,7 +106,20 @@ def test_sglangs_overlap_scheduler_books_a_prefill_to_the_next_decode_step():
     measured = step_from(readings)
     assert (measured.step_ms, measured.batch, measured.includes_prefill) == (pytest.approx(4), 8, False)
     assert (readings[0][0].running, readings[0][0].waiting) == (8, 3)
-    assert sglang(15, 500, disable_overlap_schedule=True)[0].totals.prefills is None
+    assert sglang(15, 500, disable_overlap_schedule=True)[0].totals.prefill_seconds is None
+
+
+def test_sglangs_steps_outside_the_graph_after_each_prefill_count():
+    """As on a real server whose third request missed the graphs. Its client saw 12.9 ms a token."""
+    readings, steps, ms, prefills = [], 0, 0, 0
+    for _ in range(5):
+        for count, took_ms, prefill in [(15, 4 * 15, 0), (6, 4 * 6, 0), (15, 40 + 8 * 42 + 4 * 7, 1)]:
+            steps, ms, prefills = steps + count, ms + took_ms, prefills + prefill
+            moments = [steps, 2 * steps, 1000 * ms, 4 * steps, 2000 * ms, 2 * steps]
+            load = {"num_running_reqs": 2, "num_waiting_reqs": 0, "decode_moments": moments}
+            load["total_prefill_busy_us"] = 46_000 * prefills
+            readings.append(read("sglang", json.dumps({"loads": [load]})))
+    assert step_from(readings).step_ms == pytest.approx((8 * 42 + 28 * 4) / 36, rel=0.05)
 
 
 @pytest.mark.parametrize("moments", ["x", [1, 2], [None] * 6, 7])
