@@ -17,10 +17,10 @@ from nsyspipe.trace.readers import reader_for
 from nsyspipe.trace.recording import DAY_NS, NoKernelsError, Recording
 from nsyspipe.trace.samples import FILE_NAME as SAMPLES_NAME
 from nsyspipe.trace.samples import read_samples
-from nsyspipe.trace.sources import find_sources, reading
+from nsyspipe.trace.sources import Source, find_sources, reading
 
 Outcome = Recording | NotATraceError | NoKernelsError
-MapFiles = Callable[[Callable[[Path], Outcome], list[Path]], Iterable[Outcome]]
+MapFiles = Callable[[Callable[[Source], Outcome], list[Source]], Iterable[Outcome]]
 
 
 def load(paths: Sequence[Path], map_files: MapFiles = map) -> tuple[Trace, Manifest | None]:
@@ -49,8 +49,8 @@ def read_all(
     paths: Sequence[Path], map_files: MapFiles = map
 ) -> tuple[list[Recording], Manifest | None, list[Notice]]:
     sources, manifest = find_sources(paths)
-    outcomes = list(map_files(read_file, [source.path for source in sources]))
-    recordings = [outcome for outcome in outcomes if isinstance(outcome, Recording)]
+    outcomes = list(map_files(_read_source, sources))
+    recordings = _each_once([outcome for outcome in outcomes if isinstance(outcome, Recording)])
     errors = [
         outcome
         for source, outcome in zip(sources, outcomes, strict=True)
@@ -84,6 +84,47 @@ def _with_captured_samples(recordings: list[Recording], folder: Path) -> list[Re
         else recording
         for file, recording in enumerate(recordings)
     ]
+
+
+def _each_once(recordings: list[Recording]) -> list[Recording]:
+    """Without copies under other names. A scrubbed one may lack processes, and have gained rank numbers."""
+    workers = [
+        {
+            (r.origin_ns, w.pid, w.device, w.ops.height, w.ops["start_ns"][0], w.ops["end_ns"][-1]): w.number
+            for w in r.workers
+        }
+        for r in recordings
+    ]
+
+    def is_copy(one: int, of: int) -> bool:
+        return all(
+            key in workers[of] and len({number, workers[of][key]} - {None}) < 2
+            for key, number in workers[one].items()
+        )
+
+    kept: list[int] = []
+    for file in sorted(range(len(recordings)), key=lambda file: -len(workers[file])):
+        if not any(is_copy(file, other) for other in kept):
+            kept.append(file)
+    return [recordings[file] for file in sorted(kept)]
+
+
+def _read_source(source: Source) -> Outcome:
+    notices = []
+    try:
+        outcome = read_file(source.path)
+    except NsyspipeError as error:
+        if not source.older_export:
+            raise
+        outcome = read_file(source.older_export)
+        text = (
+            f"{source.older_export.name} was read, but it is older than {source.path.name} and may hold an "
+            f"earlier recording. The report could not be read: {error}"
+        )
+        notices.append(Notice("skipped_file", text))
+    if isinstance(outcome, Recording):
+        return replace(outcome, node=source.node, notices=(*outcome.notices, *notices))
+    return outcome
 
 
 def read_file(path: Path) -> Outcome:

@@ -11,6 +11,7 @@ from nsyspipe.support.files import read_json_object, write_text
 
 FILE_NAME = "manifest.json"
 SCHEMA = 1
+MAX_NODES = 1024
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class RankProcess:
     pid: int
     title: str = ""
     replica: int = 0  # under data parallelism
+    node: int = 0  # pids repeat between nodes
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Manifest:
     flags: dict[str, Any] = field(default_factory=dict)  # the server's settings, keys removed
     tp: int | None = None
     replicas: int = 1  # data-parallel ones, on all nodes
+    nodes: int = 1  # that were captured together
+    node: int = 0  # which of them this is. Node 0 takes the requests, and node N is in its folder `node-N`.
     phase: str = "decode"  # what the capture set out to record, or "prefill"
     batch: int | None = None
     batch_per_replica: bool = False  # if not, `batch` counts the requests of all replicas
@@ -110,5 +114,7 @@ def _check_ranges(manifest: Manifest) -> None:
             raise ValueError(f"{name} is negative, or not a number")
     if manifest.phase not in ("decode", "prefill"):
         raise ValueError("phase is neither decode nor prefill")
+    if not 0 <= manifest.node < manifest.nodes <= MAX_NODES:
+        raise ValueError(f"node is not one of 1 to {MAX_NODES} nodes")
     if any(name in ("", "..") or Path(name).name != name for name in manifest.traces):
         raise ValueError("traces names a file outside the capture's folder")

@@ -54,10 +54,16 @@ def assign_ranks(recordings: Sequence[Recording], manifest: Manifest | None) -> 
     slots += [Slot(file, pid, n, None) for file, r in enumerate(recordings) for pid, n in r.silent.items()]
     notices = _check_windows(recordings)
 
-    listed = {process.pid: process.rank for process in manifest.ranks} if manifest else {}
-    known = [replace(s, number=listed[s.pid]) for s in slots if s.pid in listed]
+    # One folder holds one node, or the scrubbed files of all, whose titles settle it if pids repeat.
+    by_node = any(r.node is not None for r in recordings)
+    ranks = manifest.ranks if manifest else []
+    listed = {(process.node if by_node else None, process.pid): process.rank for process in ranks}
+    keys = [(recordings[s.file].node, s.pid) for s in slots]
+    known = [replace(s, number=listed[key]) for s, key in zip(slots, keys, strict=True) if key in listed]
     if any(s.worker for s in known) and _distinct(known):
-        if others := sorted({s.pid for s in slots if s.worker and s.pid not in listed}):
+        if others := sorted(
+            {s.pid for s, key in zip(slots, keys, strict=True) if s.worker and key not in listed}
+        ):
             text = f"Processes that are no ranks of the server were left out: pid {_listed(others)}."
             notices.append(Notice("other_processes", text))
         slots = known
@@ -65,17 +71,23 @@ def assign_ranks(recordings: Sequence[Recording], manifest: Manifest | None) -> 
         slots = _numbered_in_order(slots, clocks(recordings))
     by_number = dict(sorted((s.number or 0, s) for s in slots))
 
-    declared = max(len(manifest.ranks) if manifest else 0, *(r.expected_ranks or 0 for r in recordings))
+    declared = max(len(ranks), *(r.expected_ranks or 0 for r in recordings))
     expected = max(declared, len(by_number)) if declared else max(by_number) + 1
     recorded = {number for number, s in by_number.items() if s.worker}
     if len(recorded) < expected:
         numbers = sorted(
-            {*by_number, *(listed.values() or range(min(expected, len(recorded) + _MAX_LISTED + 1)))}
+            {*by_number, *([r.rank for r in ranks] or range(min(expected, len(recorded) + _MAX_LISTED + 1)))}
         )
         text = (
             f"Only {len(recorded)} of {expected} ranks have kernels in the trace (missing: "
             f"{_listed([n for n in numbers if n not in recorded])}), so a straggler among the others cannot "
             "be seen. Give every rank's file, or capture again."
+        )
+        notices.append(Notice("missing_ranks", text))
+    if manifest and ranks and (read := len({rank.node for rank in ranks})) < manifest.nodes:
+        text = (
+            f"Of the server's {manifest.nodes} nodes only {read} could be read, so a straggler on another "
+            "cannot be seen. Name the capture's folder, with its `node-N` folders in it."
         )
         notices.append(Notice("missing_ranks", text))
     return Assignment(by_number, expected if declared or len(recorded) < expected else None, notices)

@@ -75,6 +75,7 @@ class Recording:
     visible_gpus: int = 0
     expected_ranks: int | None = None
     samples: tuple[Samples, ...] = ()
+    node: int | None = None  # if the captures of several nodes are read together
 
 
 def name_table(names: dict[int, str]) -> pl.DataFrame:

@@ -10,6 +10,7 @@ from pathlib import Path
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.trace.content import ACCEPTED
 from nsyspipe.trace.manifest import FILE_NAME, Manifest, read_manifest
+from nsyspipe.trace.nodes import joined, node_folder
 from nsyspipe.trace.readers import READERS
 from nsyspipe.trace.samples import FILE_NAME as SAMPLES_NAME
 
@@ -17,6 +18,7 @@ CAPTURE_FILES = (FILE_NAME, SAMPLES_NAME)  # beside the traces
 _TRACE_SUFFIXES = [
     suffix + packed for reader in READERS for suffix in reader.suffixes for packed in ("", ".gz", ".xz")
 ]
+COPYING_SECONDS = 2  # files that were copied together are that close in age, in any order
 _LAST_SUFFIX = "|".join(suffix.rpartition(".")[2] for reader in READERS for suffix in reader.suffixes)
 
 
@@ -25,6 +27,8 @@ class Source:
     path: Path
     expected: bool  # to be a trace, so that the user should hear if it is none
     captured: bool  # its folder is the capture that made it
+    node: int | None = None  # as the manifest's ranks count them, if several nodes are read
+    older_export: Path | None = None  # of the same name as this report, and perhaps of an earlier one
 
 
 @contextmanager
@@ -44,7 +48,7 @@ def find_sources(paths: Sequence[Path]) -> tuple[list[Source], Manifest | None]:
         raise NsyspipeError(f"no trace was named. {ACCEPTED}")
     sources: list[Source] = []
     manifests: dict[Path, Manifest] = {}
-    for path in paths:
+    for path in _with_other_nodes(paths):
         with reading(path):
             mode = path.stat().st_mode
             if stat.S_ISDIR(mode):
@@ -57,10 +61,23 @@ def find_sources(paths: Sequence[Path]) -> tuple[list[Source], Manifest | None]:
                 raise NsyspipeError(f"{path} is a pipe or a device. Save the trace to a file first.")
         if manifest:
             manifests[folder.resolve()] = manifest
-    manifest = next(iter(manifests.values()), None)
-    if manifest and len(manifests) > 1:  # each node's capture lists its own ranks only
-        manifest = replace(manifest, ranks=[])
-    return _without_copies(sources), manifest
+    sources = _without_copies(sources)
+    folders = sorted(
+        manifests, key=lambda folder: (manifests[folder].node, not manifests[folder].measured_ms)
+    )
+    if len(folders) > 1:
+        nodes = {folder: node for node, folder in enumerate(folders)}
+        sources = [replace(source, node=nodes.get(source.path.parent.resolve())) for source in sources]
+    return sources, joined([manifests[folder] for folder in folders]) if folders else None
+
+
+def _with_other_nodes(paths: Sequence[Path]) -> Iterator[Path]:
+    for path in paths:
+        yield path
+        with reading(path):
+            manifest = read_manifest(path) if path.is_dir() else None
+            others = [node_folder(path, node) for node in range(1, manifest.nodes if manifest else 0)]
+            yield from (folder for folder in others if (folder / FILE_NAME).is_file())
 
 
 def _stem(name: str) -> str:
@@ -95,16 +112,26 @@ def _named_as_trace(name: str) -> bool:
     return name.endswith(tuple(_TRACE_SUFFIXES)) or bool(re.search(r"-trace-.*rank-\d", name))
 
 
+def _one_of(copies: list[Source]) -> Source:
+    """Of `a.nsys-rep`, `a.sqlite` and `a.sqlite.xz`, the quickest to read, unless the report is newer.
+
+    A capture's export always wins: only it is cut to the window.
+    """
+    order = [*_TRACE_SUFFIXES, ".json"]
+    best = max(copies, key=lambda source: [source.path.name.endswith(suffix) for suffix in order])
+    report = next((source for source in copies if ".nsys-rep" in source.path.suffixes), best)
+    if report is best or ".sqlite" not in best.path.suffixes or best.captured:
+        return best
+    with reading(report.path):
+        is_newer = report.path.stat().st_mtime > best.path.stat().st_mtime + COPYING_SECONDS
+    return replace(report, older_export=best.path) if is_newer else best
+
+
 def _without_copies(sources: list[Source]) -> list[Source]:
-    """Of `a.nsys-rep`, `a.sqlite` and `a.sqlite.xz`, keep the quickest to read."""
     copies: dict[tuple[Path, str], list[Source]] = {}
     for source in sources:
         copies.setdefault((source.path.parent.resolve(), _stem(source.path.name)), []).append(source)
-    order = [*_TRACE_SUFFIXES, ".json"]
-    kept = [
-        max(group, key=lambda source: [source.path.name.endswith(suffix) for suffix in order])
-        for group in copies.values()
-    ]
+    kept = list(map(_one_of, copies.values()))
     # A server may leave a merge of its ranks' files beside them.
     merged = [source for source in kept if re.match(r"merged-.*\.trace\.json", source.path.name)]
     ranks_are_here = any("-TP-" in source.path.name for source in kept)
