@@ -95,6 +95,6 @@ def deliver(source: Path, target: Path) -> None:
 def hand_to_sudo_user(folder: Path) -> None:
     """`sudo` is the usual cure for ptrace's restrictions, and its user must be able to read the result."""
     if os.geteuid() == 0 and (uid := os.getenv("SUDO_UID", "")).isdecimal() and folder.is_dir():
-        for path in (*folder.iterdir(), folder):
+        for path in (*folder.rglob("*"), folder):
             with suppress(OSError):
                 os.chown(path, int(uid), -1, follow_symlinks=False)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nsyspipe.capture.nodes import Nodes
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.text import printable
 
@@ -38,6 +39,7 @@ class Progress:
         self._assume_yes = assume_yes
         self._began = time.monotonic()
         self.current = ""
+        self.nodes = Nodes()  # the recorder puts the line to the other nodes here
 
     def say(self, text: str) -> None:
         with suppress(OSError):  # the terminal may be gone, and the server must be released all the same

@@ -34,6 +34,7 @@ MIN_RATE_SHARE = 0.25
 # samples from short calls only.
 MAX_FAILED_SHARE = 0.75
 LOAD_CHECK_SECONDS = 0.2
+INSTALL_PY_SPY = "Install it with: pip install py-spy"
 
 # py-spy cannot see functions that are written in C without pausing its target. These matter, so they are
 # taken from the source line that was running. The line itself is not kept.
@@ -95,7 +96,7 @@ def find_py_spy() -> str:
                 return str(file.locate())
     if program := shutil.which("py-spy"):
         return program
-    raise NsyspipeError("py-spy is not installed. Install it with: pip install py-spy")
+    raise NsyspipeError(f"py-spy is not installed. {INSTALL_PY_SPY}")
 
 
 def check_spare_cores(pids: Collection[int]) -> None:

@@ -1,5 +1,6 @@
 import json
 import time
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nsyspipe.capture.request import Request
+from nsyspipe.cli import places
 from nsyspipe.errors import NsyspipeError
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ class Via(StrEnum):
 
 @app.command("capture")
 def capture_server(
-    pid: Annotated[int, typer.Option(min=1, help="Any pid of the server's process tree.")],
+    pid: Annotated[list[int], typer.Option(min=1, help="Any pid of the server's process tree.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="A new folder for the capture.")
     ] = None,
@@ -48,18 +50,20 @@ def capture_server(
         bool, typer.Option("--no-sampling", help="Do not sample the Python stacks.")
     ] = False,
     via: Annotated[Via, typer.Option(help="With torch, use the server's own /start_profile.")] = Via.NSYS,
-    host: Annotated[
-        str | None, typer.Option(metavar="USER@HOST", help="Capture there, over ssh, and bring it back.")
-    ] = None,
+    host: places.Hosts = None,
+    pod: places.Pods = None,
+    container: places.Containers = None,
+    sudo: places.Sudo = False,
+    privileged: places.Privileged = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Attach without asking.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the ledger as JSON.")] = False,
 ) -> None:
     """Record a short window of a live server, without harm, and say where its step goes."""
     options = {"steps": steps, "batch": batch, "context": context, "url": url, "seconds": seconds}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    folder = (output or Path(f"capture-{time.strftime('%Y%m%d-%H%M%S')}-{pid}")).expanduser()
+    folder = (output or Path(f"capture-{time.strftime('%Y%m%d-%H%M%S')}-{pid[0]}")).expanduser()
     request = Request(
-        pid,
+        pid[0],
         folder,
         no_load=no_load,
         load_command=load_command,
@@ -82,31 +86,17 @@ def capture_server(
         )
     if steps and not counts_steps:
         raise NsyspipeError("the steps of others' requests cannot be counted from outside. Give --seconds.")
-    if host is None:
-        _capture_here(request, as_json)
-        return
-    from nsyspipe.api.attribute import attribute
-    from nsyspipe.capture.folders import require_unused
-    from nsyspipe.capture.remote import capture_remotely
-
-    given |= {"pid": pid, "via": via.value} | ({} if load_command is None else {"load-command": load_command})
-    flags = [f"--{name}={value}" for name, value in given.items()]
-    flags += ["--no-load"] * no_load + ["--no-sampling"] * no_sampling + ["--yes"] * yes
-    require_unused(folder)
-    capture_remotely(host, flags, folder)
-    typer.echo(f"Brought back to {folder}.", err=True)
-    _show(attribute(folder).document, as_json)
-
-
-def _capture_here(request: Request, as_json: bool) -> None:
     from nsyspipe.api.capture import CaptureFailed, capture
+    from nsyspipe.capture.take import take
 
     try:
-        _show(capture(request), as_json)
+        with places.recorders(pid, host, pod, container, sudo, privileged) or nullcontext() as there:
+            result = capture(request, there.take if there else take)
     except CaptureFailed as failure:
         if failure.result:
             _show(failure.result, as_json)
         raise
+    _show(result, as_json)
 
 
 def _show(result: "Attribution", as_json: bool) -> None:

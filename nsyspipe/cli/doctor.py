@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from nsyspipe.cli import places
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.text import table
 
@@ -12,14 +13,25 @@ app = typer.Typer()
 
 @app.command()
 def doctor(
-    pid: Annotated[int | None, typer.Option(min=1, help="Any pid of the server, to check it too.")] = None,
+    pid: Annotated[
+        list[int] | None, typer.Option(min=1, help="Any pid of the server, to check it too.")
+    ] = None,
     url: Annotated[str | None, typer.Option("--url", metavar="URL", help="As for `capture`.")] = None,
+    host: places.Hosts = None,
+    pod: places.Pods = None,
+    container: places.Containers = None,
+    sudo: places.Sudo = False,
+    privileged: places.Privileged = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check that a capture would work. The server is not touched."""
     from nsyspipe.capture.preflight.doctor import check_machine, check_server
 
-    checks = check_server(pid, url) if pid else check_machine()
+    if there := places.recorders(pid, host, pod, container, sudo, privileged):
+        with there:
+            checks = there.doctor(url)
+    else:
+        checks = check_server(pid[0], url) if pid else check_machine()
     if as_json:
         print(json.dumps({"schema": 1, "checks": [asdict(check) for check in checks]}, indent=2))
     else:
