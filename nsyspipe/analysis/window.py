@@ -57,6 +57,17 @@ class Window:
         return self._accounts[self._leader].rank
 
     @cached_property
+    def ranks_on_one_clock(self) -> list[int]:
+        """Those whose times can be set beside the leader's."""
+        clock, group = self._trace.ranks[self._leader].clock, self._accounts[self._leader].group
+        return [r.number for index, r in enumerate(self._trace.ranks) if r.clock == clock or index in group]
+
+    @property
+    def names(self) -> pl.DataFrame:
+        """Each `name` of the trace, with its line and traits."""
+        return self._setting.names
+
+    @cached_property
     def steps(self) -> pl.DataFrame:
         """rank, step, kind, start_ms, ms, batch, tokens, launch and the lines, of each rank's whole steps."""
         return pl.concat(
@@ -120,11 +131,7 @@ class Window:
         span = account.steps if number is None else account.numbered.filter(number=number)
         start_ns, end_ns = span.select(START.min() + shift_ns, END.max() + shift_ns).row(0)
         ranks = self._trace.ranks
-        shown = [
-            index
-            for index, rank in enumerate(ranks)
-            if rank.clock == ranks[self._leader].clock or index in account.group
-        ]
+        shown = [index for index, rank in enumerate(ranks) if rank.number in self.ranks_on_one_clock]
 
         def within(table: Callable[[RankEvents], pl.DataFrame]) -> pl.DataFrame:
             return pl.concat(

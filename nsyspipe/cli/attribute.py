@@ -99,7 +99,7 @@ def attribute(
         if html:
             from nsyspipe.report.html import attribution_page
 
-            write_text(html, attribution_page(result.document, result.typical_step))
+            write_text(html, attribution_page(result.document, result.window))
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     elif markdown:

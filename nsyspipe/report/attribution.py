@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 from nsyspipe.analysis.kernels.symbols import short_name
 from nsyspipe.report import summary
 from nsyspipe.report.document import Part, Section, Table, count, ms
+from nsyspipe.report.operators import operators
 from nsyspipe.report.summary import EVERYTHING, Room
 from nsyspipe.report.wording import BLOCK_NAMES, CAUSES
 from nsyspipe.result import KERNEL_LINES, LINES, Attribution
@@ -28,6 +29,7 @@ def answer(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
         summary.headline(result),
         *summary.findings(result, room),
         summary.ledger(result, room),
+        operators(result, room.operators, with_floors=room == EVERYTHING),
         summary.trust(result, room),
     )
 
@@ -178,8 +180,10 @@ def top_kernels(result: Attribution) -> Section:
 
 
 def layer(result: Attribution) -> Section:
-    rows = [["gap us", "us", "block", "line", "kernel"]]
+    rows = [["gap us", "us", "operator" if result.operators else "block", "line", "kernel"]]
     for op in result.layer:
         times = [f"{1000 * amount:.1f}" for amount in (op.gap_ms, op.ms)]
-        rows.append([*times, op.block or "", op.category, short_name(op.name)])
+        rows.append(
+            [*times, (op.role if result.operators else op.block) or "", op.category, short_name(op.name)]
+        )
     return Section("One typical layer", [Table(rows, ">><<~") if result.layer else "No layers were found."])

@@ -1,7 +1,7 @@
 """The pages' charts, as Vega-Lite specifications. Names from a trace are only ever values to show."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import altair as alt
@@ -11,7 +11,7 @@ from nsyspipe.report.diff import direction
 from nsyspipe.report.document import ms
 from nsyspipe.report.palette import PALETTE
 from nsyspipe.report.waterfall import Bar
-from nsyspipe.result import LINES, Attribution
+from nsyspipe.result import LINES
 
 Spec = dict[str, Any]
 
@@ -28,7 +28,9 @@ def _colour(field: str, keys: Iterable[str], *, legend: bool = True) -> alt.Colo
 
 
 def _rows(field: str) -> alt.Y:
-    return alt.Y(f"{field}:N", sort=None, title=None).axis(ticks=False, domain=False, labelPadding=8)
+    return alt.Y(f"{field}:N", sort=None, title=None).axis(
+        ticks=False, domain=False, labelPadding=8, labelLimit=280
+    )
 
 
 def _with_room_for_figures(low: float, high: float) -> alt.Scale:
@@ -78,25 +80,26 @@ def waterfall(bars: Sequence[Bar]) -> Spec:
     return _finished(boxes + figures, rows, max(ROW_PIXELS * len(rows), min(44 * len(rows), 370)))
 
 
-def ranks(result: Attribution) -> Spec:
+def ledgers(labelled: Mapping[str, Mapping[str, float]]) -> Spec:
+    """A stacked bar for each rank, or each group of steps."""
     rows: list[dict[str, Any]] = [
-        {"rank": f"rank {rank.rank}", "line": line, "place": place, "ms": rank.ledger[line]}
-        for rank in result.ranks
+        {"of": label, "line": line, "place": place, "ms": ledger[line]}
+        for label, ledger in labelled.items()
         for place, line in enumerate(LINES)
-        if rank.ledger[line] > 0
+        if ledger[line] > 0
     ]
     chart = (
         alt.Chart()
         .mark_bar(height=18)
         .encode(
             x=alt.X("ms:Q", title="ms"),
-            y=_rows("rank"),
+            y=_rows("of"),
             color=_colour("line", (row["line"] for row in rows)),
             order="place:Q",
-            tooltip=["rank:N", "line:N", alt.Tooltip("ms:Q", format=".3f")],
+            tooltip=["line:N", alt.Tooltip("ms:Q", format=".3f")],
         )
     )
-    return _finished(chart, rows, ROW_PIXELS * len(result.ranks))
+    return _finished(chart, rows, ROW_PIXELS * len(labelled))
 
 
 def _slowest(rows: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
@@ -112,23 +115,45 @@ def _series(x: alt.X, colour: alt.Color, tooltip: list[Any]) -> Any:
     ).encode(color=colour, tooltip=[*tooltip, alt.Tooltip("ms:Q", format=".3f")])
 
 
-def steps(result: Attribution) -> Spec:
-    rows = []
-    for rank in result.ranks:
-        each = zip(rank.steps.kind, rank.steps.start_ms, rank.steps.ms, strict=True)
-        own = [
-            {
-                "series": rank.rank,
-                "kind": kind if kind in PALETTE else "left out",
-                "at": at_ms,
-                "ms": step_ms,
-            }
-            for kind, at_ms, step_ms in each
-        ]
-        rows += _slowest(own, max(1, MAX_POINTS // len(result.ranks)))
-    x = alt.X("at:Q", title="time in the trace, ms").scale(zero=False, nice=False, padding=8)
-    colour = _colour("kind", (row["kind"] for row in rows))
-    return _finished(_series(x, colour, [alt.Tooltip("series:N", title="rank"), "kind:N"]), rows, 180)
+def steps(each: Sequence[Mapping[str, Any]]) -> Spec:
+    """Each step's ledger as a bar, behind a column to click. The parameter `shown` is the chosen step."""
+    rows = [
+        {"step": step["step"], "line": line, "place": place, "ms": step["ledger"][line]}
+        for step in each
+        for place, line in enumerate(LINES)
+        if step["ledger"][line] > 0
+    ]
+    lines = [row["line"] for row in rows]
+    rows += [{"step": step["step"], "kind": step["kind"], "ms": step["ms"]} for step in each]
+    ticks = [step["step"] for step in each[:: math.ceil(len(each) / 10)]]
+    x = alt.X("step:O", title=None).axis(values=ticks, labelAngle=0)
+    base = alt.Chart().encode(x=x.scale(paddingInner=0.15 if len(each) < 120 else 0))
+    bars = (
+        base.mark_bar(aria=False)
+        .encode(
+            y=alt.Y("ms:Q", title="ms").axis(tickCount=3),
+            color=_colour("line", lines, legend=False),
+            order="place:Q",
+        )
+        .transform_filter("datum.line")
+    )
+    whole = base.transform_filter("datum.kind")
+    columns = whole.mark_rect(cursor="pointer", color=INK, aria=False).encode(
+        opacity=alt.when("datum.step == shown").then(alt.value(0.18)).otherwise(alt.value(0)),
+        tooltip=["step:O", "kind:N", alt.Tooltip("ms:Q", format=".3f")],
+    )
+    pointer = base.mark_point(shape="triangle-down", filled=True, color=INK, opacity=1, size=70, y=-6)
+    unusual = base.mark_tick(
+        color=PALETTE["prefill"], thickness=3, orient="horizontal", y=alt.expr("height + 3")
+    )
+    chart = alt.layer(
+        bars,
+        unusual.transform_filter("datum.kind == 'prefill'"),
+        pointer.transform_filter("datum.kind && datum.step == shown"),
+        columns,
+    )
+    chart = chart.add_params(alt.param(name="shown", value=-1))
+    return _finished(chart.properties(padding={"top": 10, "left": 5, "right": 5, "bottom": 5}), rows, 76)
 
 
 def steps_of_both(diff: Diff) -> Spec:
@@ -168,25 +193,21 @@ def changes(lines: Sequence[Change]) -> Spec:
     return _finished(band + bars + figures, rows, ROW_PIXELS * len(rows))
 
 
-def timeline(lanes: dict[str, Any]) -> Spec:
-    """With no rows: templates/timeline.js supplies those that the zoom shows."""
-    labels = [lane["label"] for lane in lanes["lanes"]]
-    base = alt.Chart().encode(y=_rows("lane").scale(domain=labels, paddingInner=0.15))
-    boxes = base.mark_bar(clip=True, aria=False, minBandSize=1).encode(
-        x=alt.X("start:Q", title="ms").scale(domain=[0, lanes["end_ms"]], nice=False),
+def timeline() -> Spec:
+    """templates/timeline.js supplies the lanes, the span, and the rows that the zoom shows."""
+    base = alt.Chart().encode(y=_rows("lane").scale(paddingInner=0.12))
+    tooltip = alt.Tooltip("tip:N")
+    boxes = base.mark_bar(clip=True, aria=False, minBandSize=1, cursor="pointer").encode(
+        x=alt.X("start:Q", title=None).scale(nice=False).axis(labelExpr="datum.label + ' ms'", tickCount=6),
         x2="end:Q",
-        color=_colour("line", (kernel["line"] for kernel in lanes["kernels"])),
-        opacity=alt.Opacity("busy:Q", scale=None),
-        tooltip=["kernel:N", "line:N", "time:N"],
+        color=_colour("line", PALETTE, legend=False),
+        opacity=alt.Opacity("opacity:Q", scale=None),
+        tooltip=tooltip,
     )
     names = (
-        base.mark_text(
-            align="left", dx=4, color="white", fontSize=11, limit=alt.expr("datum.room"), aria=False
-        )
-        .encode(x="start:Q", text="kernel:N", tooltip=["kernel:N", "line:N", "time:N"])
-        .transform_filter("datum.room > 40")
+        base.mark_text(align="left", dx=4, fontSize=11, limit=alt.expr("datum.room"), aria=False)
+        .encode(x="start:Q", text="name:N", fill=alt.Fill("ink:N", scale=None), tooltip=tooltip)
+        .transform_filter("datum.room > 30")
     )
     zoom = alt.selection_interval(name="zoom", bind="scales", encodings=["x"])
-    return _finished(
-        boxes.add_params(zoom) + names, [], (44 if len(labels) < 5 else ROW_PIXELS) * len(labels)
-    )
+    return _finished(boxes.add_params(zoom) + names, [], 0)

@@ -30,6 +30,7 @@ class Table:
     rows: Sequence[Sequence[Cell]]  # the first is the header
     # For each column: `>` for figures, `<` for text, `~` for text that a narrow terminal may cut short.
     align: str
+    marks: Sequence[str | None] = ()  # for each row under the header, what a click on it marks on the page
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,12 @@ PALETTE = {
     "host_gap": "#e8663c",
     "device_gap": "#f2b441",
     "unexplained": "#9aa1ab",
+    "idle": "#b9d6c6",
+    # Greys for the host, so that colour means the GPU's time.
+    "launch call": "#56637a",
+    "sync call": "#d5dae2",
+    "other call": "#8d96a6",
+    "NVTX range": "#d8cdb6",
     "level": "#394456",
     "excess": "#2f6fd0",
     "floor": "#1f9d63",

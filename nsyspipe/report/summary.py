@@ -132,13 +132,14 @@ def ledger(result: Attribution, room: Room = EVERYTHING) -> Section:
         rows.append(
             ["(FP4)", ms(result.fp4_ms), percent(result, result.fp4_ms), "", "within the lines above"]
         )
+    marks = [f"line {line}" for line in shown]
     title = f"Ledger of the whole window: {brief_ms(result.step_ms)} ms"
     if result.step_count:
         title = (
             f"Ledger of {count(result.step_count, 'traced step')}: mean {brief_ms(result.step_ms)} ms, "
             f"p50 {brief_ms(result.p50_ms)}, p99 {brief_ms(result.p99_ms)}"
         )
-    return Section(title, [Table([["line", "ms", "%", "", "largest"], *rows], "<>><~")])
+    return Section(title, [Table([["line", "ms", "%", "", "largest"], *rows], "<>><~", marks)])
 
 
 def _largest_on(result: Attribution, line: str) -> str:

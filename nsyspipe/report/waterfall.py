@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from nsyspipe.report.wording import BLOCK_NAMES
+from nsyspipe.floor.result import Floor
+from nsyspipe.report.wording import BLOCK_NAMES, operator_name
 from nsyspipe.result import LINES, Attribution
 
+TOP_OPERATORS = 6
 _OUTSIDE_BLOCKS = ("host_gap", "device_gap", "comm_wait", "comm")
 
 
@@ -52,10 +54,20 @@ def waterfall(result: Attribution) -> list[Bar]:
     idle = {line: ledger[line] for line in _OUTSIDE_BLOCKS}
     descent.take_largest_first(idle | {"unexplained": result.unexplained.missing_records})
     descent.mark("kernels")
-    least = floor.blocks_with_replication
-    for block, ms in (result.blocks or {}).items():
-        descent.take(f"{BLOCK_NAMES[block]}, over its floor", ms - least[block], "excess")
-    descent.take("kernels over the floor", descent.level_ms - floor.floor_ms - floor.replicated_ms, "excess")
+    over_floor = _over_their_floors(result, floor)
+    for label, ms in over_floor.items():
+        descent.take(f"{label} over its floor", ms, "excess")
+    rest_ms = descent.level_ms - floor.floor_ms - floor.replicated_ms
+    descent.take("other kernels" if over_floor else "kernels over the floor", rest_ms, "excess")
     descent.take("replicated weights", floor.replicated_ms, "excess")
     descent.mark("floor", "floor")
     return descent.bars
+
+
+def _over_their_floors(result: Attribution, floor: Floor) -> dict[str, float]:
+    """The operators that exceed theirs most, or else the blocks. Collectives have their own bars."""
+    own = [each for each in result.operators if each.floor_ms and each.bound != "link"]
+    if largest := sorted(own, key=lambda each: each.floor_ms - each.ms)[:TOP_OPERATORS]:
+        return {operator_name(each.role): each.ms - each.floor_ms for each in largest}
+    blocks = {name: ms for name, ms in (result.blocks or {}).items() if name != "other"}
+    return {BLOCK_NAMES[name]: ms - floor.blocks_with_replication[name] for name, ms in blocks.items()}

@@ -1,6 +1,6 @@
 """One name for one thing, in the terminal and on the pages."""
 
-from nsyspipe.result import LINES, Attribution
+from nsyspipe.result import KERNEL_LINES, Attribution
 
 CAUSES = {
     "host_code": "host code",
@@ -14,7 +14,7 @@ BLOCK_NAMES = {"attention": "attention block", "mlp": "mlp block", "other": "out
 
 def operator_name(role: str) -> str:
     """Some roles are spelled like a ledger line, which holds other kernels."""
-    return f"{role} operator" if role in LINES else role
+    return f"{role} operator" if role in KERNEL_LINES else role
 
 
 def percent(result: Attribution, amount: float) -> str:

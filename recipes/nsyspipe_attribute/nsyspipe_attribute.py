@@ -11,7 +11,7 @@ class Attribute(nsyspipe_recipe.Recipe):
         from nsyspipe.report.html import attribution_page
 
         result = attribute(traces, step_ms=arguments.step_ms, rules=arguments.rules, model=arguments.model)
-        page = attribution_page(result.document, result.typical_step)
+        page = attribution_page(result.document, result.window)
         return result.to_dict(), sections(result.document), page
 
     @classmethod

@@ -42,13 +42,10 @@ def test_a_page_replaces_only_a_page(command, target, message, cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_old_page_is_replaced_even_without_a_cache(cli_process, tmp_path):
+def test_an_old_page_is_replaced(cli, tmp_path):
     page = tmp_path / "report.html"
     page.write_text("old")
-    environment = os.environ | {"XDG_CACHE_HOME": str(page)}
-    assert (
-        cli_process("attribute", TRACES / "graph.sqlite.xz", "--html", page, env=environment).returncode == 0
-    )
+    assert cli("attribute", TRACES / "graph.sqlite.xz", "--html", page).returncode == 0
     assert "window.vegaEmbed=" in page.read_text(encoding="utf-8")
 
 

@@ -1,18 +1,15 @@
 """The pages, in a real browser."""
 
 import json
-from types import SimpleNamespace
 
 import polars as pl
 import pytest
-from msgspec.structs import replace
 
 import nsyspipe
-from nsyspipe.analysis.timeline import Timeline
+from nsyspipe.analysis.findings import detectors
 from nsyspipe.api.diff import diff_runs
-from nsyspipe.report import charts, lanes
+from nsyspipe.report import explorer, marks
 from nsyspipe.report.html import MAX_KERNELS, attribution_page, diff_page
-from nsyspipe.result import RankSteps
 from tests.builder import MS, US, Model, Op, Server, step
 from tests.samples import TRACES
 from tests.simulated_glm5 import simulate
@@ -24,7 +21,7 @@ HOSTILE = '</script><img src="x" onerror="window.hacked=1"><!-- {{ 7 * 7 }} \x1b
 
 
 def page_of(result):
-    return attribution_page(result.document, result.typical_step)
+    return attribution_page(result.document, result.window)
 
 
 def in_view(page, chart, expression):
@@ -35,16 +32,35 @@ def column(page, number):
     return page.locator(f"#kernels tbody tr:visible td:nth-child({number})").all_inner_texts()
 
 
-def point_at(page, chart, row):
-    """Put the mouse on one of a timeline's rows."""
-    canvas = page.locator(f"#{chart} canvas")
+def point_at(page, row):
+    """Put the mouse on one of the timeline's rows."""
     x, y = in_view(
         page,
-        chart,
+        "timeline",
         f"[view.origin()[0] + view.scale('x')({(row['start'] + row['end']) / 2}), "
-        f"view.origin()[1] + view.scale('y')({json.dumps(row['lane'])}) + 10]",
+        f"view.origin()[1] + view.scale('y')({json.dumps(row['lane'])}) + 8]",
     )
-    canvas.hover(position={"x": x, "y": y})
+    page.locator("#timeline canvas").hover(position={"x": x, "y": y})
+    return page.inner_text("#vg-tooltip-element.visible")
+
+
+def click(page, selector):
+    page.click(selector)
+    page.evaluate("document.body.busy")
+
+
+def drawn(page):
+    return in_view(page, "timeline", "view.data('rows')")
+
+
+def span_ms(page):
+    start_ms, end_ms = in_view(page, "timeline", "view.scale('x').domain()")
+    return end_ms - start_ms
+
+
+def marked_table(page):
+    rows = (row.split("\t") for row in page.locator("#marked > table tbody tr").all_inner_texts())
+    return {name.strip(): [float(figure) for figure in figures] for *figures, name in rows}
 
 
 def zoom_in(page, chart, until_ms):
@@ -62,19 +78,23 @@ def test_the_users_case_has_every_part(open_page, cli, tmp_path):
     floor = ["--model", MODEL, "--gpu", "RTX PRO 6000", "--bench", MODEL / "bench-h100-tp8.json"]
     result = json.loads(cli("attribute", trace, "--step-ms", 97, *floor, "--html", html, "--json").stdout)
     page = open_page(html.read_text(encoding="utf-8"))
-    assert page.inner_text("h1") == result["verdict"]
-    assert page.locator(".finding b").all_inner_texts() == [finding["id"] for finding in result["findings"]]
+    assert "97.0 ms" in page.inner_text("h1")
+    assert result["verdict"] in page.inner_text("header")
+    names = page.locator(".finding p:first-child b").all_inner_texts()
+    assert names == [finding["id"] for finding in result["findings"]]
     bars = in_view(page, "waterfall", "view.data('rows')")
     assert (bars[0]["label"], bars[0]["to"]) == ("measured step", 97)
     assert (bars[-1]["label"], bars[-1]["to"]) == ("floor", pytest.approx(result["floor"]["floor_ms"]))
     assert page.locator("#waterfall .mark-rect path").count() == len(bars)
     assert {"floor", "benchmark", "trace", "the host was in"} <= set(page.locator("th").all_inner_texts())
     assert "rank 7" in page.text_content("#ranks")
-    assert page.locator("#steps .mark-symbol.role-mark path").count() == 8 * result["steps"]["decode"]
-    assert in_view(page, "timeline", "view.scale('y').domain().length") == 8
-    # The step ends with the host's gap.
-    assert in_view(page, "timeline", "view.scale('x').domain()[1]") == pytest.approx(95, rel=0.01)
-    assert {"attention", "mlp", "comm"} <= set(in_view(page, "layer", "view.scale('y').domain()"))
+    assert in_view(page, "timeline", "view.scale('y').domain().length") == 2 * 8
+    assert span_ms(page) == pytest.approx(95, rel=0.01)  # the step ends with the host's gap
+    click(page, ".finding")
+    assert list(marked_table(page).values()) == [pytest.approx([39, 78, 39], rel=0.01)]
+    click(page, "#show-layer")
+    assert span_ms(page) == pytest.approx(89 / 78, rel=0.05)
+    assert [row["line"] for row in drawn(page) if row["marked"]] == 8 * ["elementwise"]
     page.set_viewport_size({"width": 600, "height": 900})
     page.wait_for_function("document.documentElement.scrollWidth <= 600")
 
@@ -92,48 +112,128 @@ def test_the_kernel_table_sorts_and_filters(open_page):
     assert column(page, 6) == ["attention"] * 2
 
 
-def test_zoom_reaches_single_kernels_among_ninety_thousand(open_page):
+def test_each_line_and_operator_marks_kernels_that_sum_to_it(open_page):
+    result = nsyspipe.attribute(TRACES / "servers" / "sglang_mla")
+    page, document = open_page(page_of(result)), result.document
+    amounts = {f"line {line}": ms for line, ms in document.ledger.items() if ms >= 0.0005}
+    amounts |= {f"operator {each.role}": each.ms for each in document.operators}
+    assert len(amounts) > 20
+    for key, ms in amounts.items():
+        click(page, f'[data-mark="{key}"]')
+        assert list(marked_table(page).values())[-1][0] == pytest.approx(ms, abs=0.0011), key
+        kind, name = key.split()
+        rows = drawn(page)
+        assert {row["tip"][kind] for row in rows if row["marked"]} == {name}
+        assert min(r["opacity"] for r in rows if r["marked"]) > max(
+            r["opacity"] for r in rows if not r["marked"]
+        )
+    click(page, "#unmark")
+    assert not any(row["marked"] for row in drawn(page))
+    assert page.locator("#marked").is_hidden()
+
+
+def test_every_finding_says_what_it_marks():
+    assert {detector.id for detector in detectors()} == set(marks.OF_FINDING)
+
+
+@pytest.mark.parametrize(
+    ("capture", "finding", "least_ms", "most_ms"),
+    [
+        ("sglang_stall", "host_stall", 5, 6),
+        ("sglang_pauses", "host_stall", 80, 90),
+        ("sglang_graph_miss", "graph_miss", 25, 30),
+        ("sglang_graph_miss", "prefill_interference", 25, 32),
+    ],
+)
+def test_a_finding_leads_to_a_step_that_shows_it(open_page, capture, finding, least_ms, most_ms):
+    page = open_page(page_of(nsyspipe.attribute(TRACES / "servers" / capture)))
+    click(page, f".finding:has(b:text-is('{finding}'))")
+    assert least_ms < span_ms(page) < most_ms
+    assert ("prefill" in page.inner_text("#step-title")) == ("prefill" in finding)
+    assert list(marked_table(page).values())[-1][2] > span_ms(page) / 2
+
+
+def test_a_click_on_a_step_shows_it(open_page):
+    result = nsyspipe.attribute(TRACES / "graph_prefill.sqlite.xz")
+    page, steps = open_page(page_of(result)), result.steps
+    assert span_ms(page) == pytest.approx(steps["ms"][result.window.typical])
+    for number in (0, steps.filter(kind="prefill")["step"][0], steps.height - 1):
+        click(page, f"#steps .mark-rect.role-mark >> nth=-1 >> path >> nth={number}")
+        assert span_ms(page) == pytest.approx(steps["ms"][number])
+        assert page.inner_text("#step-title").startswith(f"Step {number}: {steps['kind'][number]}")
+    assert page.is_disabled("#show-next")
+    click(page, "#show-previous")
+    assert span_ms(page) == pytest.approx(steps["ms"][-2])
+    click(page, "#show-slowest")
+    assert span_ms(page) == pytest.approx(result.document.max_ms)
+
+
+def test_a_gap_and_the_host_lane_say_what_the_host_did(open_page, tmp_path):
+    server = Server()
+    for _ in range(6):
+        step(server, Model())
+        server.sync()
+        with server.range("outer"):
+            server.host(MS)
+            with server.range("detokenize"):
+                server.host(5 * MS)
+    page = open_page(page_of(nsyspipe.attribute(server.write(tmp_path / "t.sqlite"))))
+    rows = sorted(drawn(page), key=lambda row: row["start"] - row["end"])
+    host = {row["name"]: row["end"] - row["start"] for row in reversed(rows) if row["lane"] == "host"}
+    assert (host["detokenize"], host["outer"]) == pytest.approx((5, 1), abs=0.02)
+    assert "cudaStreamSynchronize" in host
+    assert "detokenize" in point_at(page, next(row for row in rows if row["line"] == "host_gap"))
+
+
+def test_a_gap_names_the_sampled_python_function(open_page):
+    page = open_page(page_of(nsyspipe.attribute(TRACES / "servers" / "sglang_sampled_stall")))
+    assert "faults.py:38" in point_at(page, max(drawn(page), key=lambda row: row["room"]))
+
+
+def test_zoom_reaches_single_kernels_among_eleven_thousand(open_page):
     result = nsyspipe.attribute(TRACES / "hf_glm5.sqlite.xz")
-    document = result.document
-    document.ranks = [replace(document.ranks[0], rank=rank) for rank in range(8)]
-    timeline = pl.concat(result.timeline.with_columns(rank=rank) for rank in range(8))
-    html = attribution_page(document, Timeline(timeline, result.typical_step.ms))
-    assert timeline.height > 88_000
+    html = page_of(result)
+    assert result.timeline.height > 11_000
     assert len(html) < 4 << 20
     page = open_page(html)
-    rows = in_view(page, "timeline", "view.data('rows')")
-    assert 1000 < len(rows) < 6000
-    point_at(page, "timeline", rows[200])
+    rows = drawn(page)
+    assert 100 < len(rows) < 2000
+    point_at(page, rows[200])
     zoom_in(page, "timeline", until_ms=0.25)
     start_ms, end_ms = in_view(page, "timeline", "view.scale('x').domain()")
-    expected = timeline.filter(pl.col("end_ms") >= start_ms, pl.col("start_ms") <= end_ms)
-    assert in_view(page, "timeline", "view.data('rows').length") == expected.height > 0
+    expected = result.timeline.filter(pl.col("end_ms") >= start_ms, pl.col("start_ms") <= end_ms)
+    assert sum("kernel" in row["tip"] for row in drawn(page)) == expected.height > 0
     page.dblclick("#timeline canvas")
     page.wait_for_function(f"document.getElementById('timeline').view.data('rows').length == {len(rows)}")
 
 
 def test_a_whole_window_is_bounded(open_page, tmp_path, monkeypatch):
-    monkeypatch.setattr(lanes, "MAX_OPERATIONS", 500)
+    monkeypatch.setattr(explorer, "MAX_EVENTS", 500)
     server = Server()
     server.launch([Op(f"kernel_{number}", 5 * US, stream=number % 40) for number in range(700)])
     page = open_page(page_of(nsyspipe.attribute(server.write(tmp_path / "window.sqlite"), step_ms=5)))
     text = page.inner_text("main")
     assert "No decode step found" in text
-    assert "The last 200 operations are left out" in text
+    assert page.locator("#left-out").is_visible()
+    assert 0 < max(row["end"] for row in drawn(page)) < 0.8 * span_ms(page)
     assert f"largest {MAX_KERNELS} of 700" in text
     assert page.locator("#kernels tbody tr").count() == MAX_KERNELS
-    assert in_view(page, "timeline", "view.scale('y').domain()")[3:] == ["rank 0, other streams"]
+    assert in_view(page, "timeline", "view.scale('y').domain()")[4:] == ["other streams"]
 
 
-def test_thinning_keeps_a_stall():
-    times = [2.0] * 50_000
-    times[31_337] = 90.0
-    steps = {"kind": ["decode"] * len(times), "start_ms": list(range(len(times))), "ms": times}
-    rows = charts.steps(SimpleNamespace(ranks=[SimpleNamespace(rank=0, steps=RankSteps(**steps))]))[
-        "datasets"
-    ]["rows"]
-    assert len(rows) <= charts.MAX_POINTS
-    assert [row["at"] for row in rows if row["ms"] == 90] == [31_337]
+def test_thinning_keeps_the_stalls_and_says_what_it_left_out(open_page, monkeypatch):
+    monkeypatch.setattr(explorer, "MAX_STEPS", 12)
+    monkeypatch.setattr(explorer, "MAX_EVENTS", 5000)
+    result = nsyspipe.attribute(TRACES / "servers" / "sglang_pauses")
+    steps = explorer.explorer(result.document, result.window)["steps"]
+    pauses = set(result.steps.filter(pl.col("ms") > 50)["step"])
+    assert 12 <= len(steps) <= 14
+    assert {result.window.typical, *pauses} <= {step["step"] for step in steps if step["drawn"]}
+    place, left_out = next((place, step) for place, step in enumerate(steps) if not step["drawn"])
+    page = open_page(page_of(result))
+    click(page, f"#steps .mark-rect.role-mark >> nth=-1 >> path >> nth={place}")
+    assert f"--step {left_out['step']} " in page.inner_text("#left-out")
+    assert drawn(page) == []
 
 
 def hostile_result(path, hostile):
@@ -156,9 +256,12 @@ def test_names_stay_text(open_page, tmp_path):
         assert HOSTILE.replace("\x1b", r"\x1b") in page.text_content("#kernels")
         assert "<img src=x" in page.title()
         assert page.locator("img").count() == 0
-    rows = in_view(page, "timeline", "view.data('rows')")
-    point_at(page, "timeline", max(rows, key=lambda row: row["room"]))
-    assert '<img src="x"' in page.inner_text("#vg-tooltip-element.visible")
+    rows = drawn(page)
+    for line in ("unexplained", "host_gap", "NVTX range"):
+        widest = max((row for row in rows if row["line"] == line), key=lambda row: row["room"])
+        assert '<img src="x"' in point_at(page, widest)
+    click(page, '[data-mark="line unexplained"]')
+    assert "__proto__" in marked_table(page)
     assert page.locator("img").count() == 0
     assert page.evaluate("window.hacked") is None
 

@@ -20,4 +20,4 @@ def test_the_bars_lead_from_the_step_to_the_floor(name, step_ms, model):
     by_label = {bar.label: bar for bar in bars}
     assert len(by_label) == len(bars)
     assert by_label["traced step"].to_ms == pytest.approx(result["step_ms"])
-    assert ("kernels over the floor" in by_label) == bool(model and not result["blocks"])
+    assert not {f"{line} over its floor" for line in result["ledger"]} & set(by_label)

@@ -25,12 +25,10 @@ function makeFilterable(table, input) {
 makeSortable(document.getElementById("kernels"));
 makeFilterable(document.getElementById("kernels"), document.getElementById("filter"));
 
-const { specs, timelines } = JSON.parse(document.getElementById("figures").textContent);
+const { specs, explorer, palette } = JSON.parse(document.getElementById("figures").textContent);
 for (const [name, spec] of Object.entries(specs)) {
   const element = document.getElementById(name);
-  const renderer = name in timelines ? "canvas" : "svg";
-  const { view } = await vegaEmbed(element, spec, { actions: false, renderer });
-  if (name in timelines) await followZoom(view, timelines[name]);
-  element.view = view;
+  element.view = (await vegaEmbed(element, spec, { actions: false, renderer: "svg" })).view;
 }
+if (explorer) await explore(explorer, palette);
 document.body.dataset.drawn = "true";
