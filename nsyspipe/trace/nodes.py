@@ -18,6 +18,8 @@ def joined(manifests: Sequence[Manifest]) -> Manifest:
     if len(manifests) == 1:
         return manifests[0]
     ranks = [replace(rank, node=node) for node, each in enumerate(manifests) for rank in each.ranks]
+    if not all(each.ranks for each in manifests):  # a list of some would have the others left out
+        ranks = []
     numbers = {(rank.node, rank.rank): rank.rank for rank in ranks}
     if len(set(numbers.values())) < len(numbers):  # each node has counted from 0
         positions = [read_title(rank.title).position for rank in ranks]

@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from nsyspipe.trace.readers.nsys import cache
-from tests.trace.files import assert_same, read, refusal, sample
+from tests.trace.files import assert_same, manifest, read, refusal, sample
 
 HEADER = b"NVIDIA Tegra Profiler Report 2031@2@1@7-"
 
@@ -76,3 +76,31 @@ def test_a_report_that_real_nsys_cannot_export_leaves_nothing(tmp_path, exports,
     message = refusal(fake_report(tmp_path, whole[len(HEADER) : len(whole) // 2]))
     assert "nsys 2031.2" in message and "cut short" in message and "at least as new" in message
     assert not list(exports.iterdir())
+
+
+def export_beside_a_report(folder, export_age_s):
+    """The export is of another recording than the report's."""
+    folder.mkdir()
+    report, export = fake_report(folder, b"1"), sample(folder / "a.sqlite", "graph_kvcast")
+    os.utime(export, (0, report.stat().st_mtime - export_age_s))
+    return export
+
+
+@pytest.mark.parametrize(("export_age_s", "ranks"), [(3600, 2), (1, 1), (-60, 1)])
+def test_an_export_loses_only_to_a_newer_report(tmp_path, exports, runs, export_age_s, ranks):
+    export_beside_a_report(tmp_path / "in", export_age_s)
+    trace = read(tmp_path / "in")
+    assert (len(trace.ranks), trace.notices) == (ranks, ())
+
+
+def test_a_captures_export_is_read_whatever_its_age(tmp_path, exports, runs):
+    export = export_beside_a_report(tmp_path / "in", 3600)
+    manifest(tmp_path / "in", ["a.sqlite"])
+    assert_same(read(tmp_path / "in"), read(export))
+
+
+def test_without_nsys_the_older_export_is_read_with_a_warning(tmp_path, exports, monkeypatch):
+    monkeypatch.setenv("NSYSPIPE_NSYS", str(tmp_path / "absent"))
+    export_beside_a_report(tmp_path / "in", 3600)
+    trace = read(tmp_path / "in")
+    assert (len(trace.ranks), [notice.id for notice in trace.notices]) == (1, ["skipped_file"])

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import subprocess
 import threading
 import time
@@ -27,6 +28,8 @@ NSYS_VARIABLE = "NSYSPIPE_REMOTE_NSYS"
 START_SECONDS = 300  # long enough to type a password, and to send the recorder over a slow line
 CLOSE_SECONDS = 5
 CLOCK_READINGS = 50
+AS_ROOT = re.compile(r"Run (nsyspipe (as that user, or )?with sudo|as root, or with CAP_SYS_PTRACE)\.")
+WITHOUT_ROOT = "Or set kernel.yama.ptrace_scope to 0 on the host, or capture with --via torch."
 # Ctrl-C must reach the recorder as a message, over a connection that it has not killed. ssh needs the
 # terminal to ask for a password, and leaves an ignored signal ignored.
 IGNORING_CTRL_C = ["sh", "-c", 'trap "" INT; exec "$@"', "nsyspipe"]
@@ -134,7 +137,8 @@ class Connection:
         """The recorder words its cures for someone who sits at its machine."""
         if INSTALL_PY_SPY in text:
             text = text.replace(INSTALL_PY_SPY, how_to_get_py_spy(self._machine))
-        text = text.replace(PTRACE_CURE, self.place.ptrace_cure).replace("NSYSPIPE_NSYS", NSYS_VARIABLE)
+        text = text.replace(PTRACE_CURE, f"{self.place.root_cure} {WITHOUT_ROOT}")
+        text = AS_ROOT.sub(self.place.root_cure, text).replace("NSYSPIPE_NSYS", NSYS_VARIABLE)
         return text.replace(self.far_folder, str(folder)) if folder else text
 
     def receive_files(self, folder: Path) -> None:

@@ -85,27 +85,26 @@ class Place:
         return f"cannot run a command on {self}. {cure}"
 
     @property
-    def ptrace_cure(self) -> str:
+    def root_cure(self) -> str:
+        """How the recorder gets the right to inspect and trace the server."""
         if self.pod:
-            cure = (
+            return (
                 'Give the container `securityContext: {capabilities: {add: ["SYS_PTRACE"]}, runAsUser: 0}`, '
-                "which restarts it"
+                "which restarts it."
             )
-        elif self.container:
-            cure = (
+        if self.container:
+            return (
                 "With Docker or Podman add --privileged, which needs no restart, or start the container with "
-                "`--cap-add SYS_PTRACE`; with LXC take sys_ptrace out of `lxc.cap.drop`"
+                "`--cap-add SYS_PTRACE`. With LXC take sys_ptrace out of `lxc.cap.drop`."
             )
-        else:
-            cure = "Add --sudo"
-        return f"{cure}. Or set kernel.yama.ptrace_scope to 0 on the host, or capture with --via torch."
+        return "Add --sudo."
 
 
 def _enter(engines: Sequence[str]) -> str:
     """A script that uses the first engine that has the container. If none has, it prints what each said."""
     tries = "".join(
         f'if {installed} >/dev/null; then said=$({enter} true </dev/null 2>&1) && exec {enter} "$@"; '
-        f'all="$all{engine}: $said  "; fi; '
+        f'all="${{all}}{engine}: $said  "; fi; '
         for engine in engines
         for installed, enter in [ENGINES[engine]]
     )

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -47,6 +48,22 @@ def test_ranks_are_held_level_and_then_go_on(tmp_path, ranks, loop):
                 time.sleep(0.1)
                 assert running.launched() == launched
                 assert len(set(launched)) == 1, "a collective is left waiting"
+            wait_until_all_launch(running)
+
+
+@pytest.mark.parametrize("at_once", [False, True], ids=["in turn", "at once"])
+@pytest.mark.parametrize("loop", [{"overlap": True, "gpu_ms": 5}, {"launches": 20, "host_ms": 10}])
+def test_each_node_of_a_server_can_be_held_by_itself(tmp_path, loop, at_once):
+    def hold_node(node):
+        with hold.held(running.pids[node], **LIMITS):
+            own = running.launched()[node]
+            time.sleep(0.1)
+            assert running.launched()[node] == own
+            assert max(own) == min(running.launched()), "a collective of this node is left waiting"
+
+    with with_agents(tmp_path, 6, **loop) as running, ThreadPoolExecutor(3 if at_once else 1) as pool:
+        for _ in range(5):
+            list(pool.map(hold_node, [slice(0, 2), slice(2, 4), slice(4, 6)]))
             wait_until_all_launch(running)
 
 
