@@ -11,6 +11,7 @@ app = typer.Typer()
 @app.command()
 def refserver(
     tp: Annotated[int, typer.Option(min=1, max=64, help="Ranks. They share GPUs if there are too few.")] = 1,
+    dp_size: Annotated[int, typer.Option(min=1, max=8, help="Replicas, which take requests in turn.")] = 1,
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port on 127.0.0.1; 0 for any.")] = 30000,
     device: Annotated[Device, typer.Option(help="With none, a step is a sleep.")] = Device.CUDA,
     model_path: Annotated[
@@ -21,6 +22,9 @@ def refserver(
     ] = False,
     fault: Annotated[list[Fault] | None, typer.Option(help="Plant a fault. Repeat for several.")] = None,
     max_running_requests: Annotated[int, typer.Option(min=1, max=1024, help="Largest batch.")] = 16,
+    max_total_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Cache that a replica's requests reserve their tokens in.")
+    ] = None,
     step_ms: Annotated[float, typer.Option(min=0, max=60000, help="The sleep of --device none.")] = 5.0,
     api_key: Annotated[str | None, typer.Option(help="Key that requests must carry.")] = None,
     admin_api_key: Annotated[
@@ -36,12 +40,14 @@ def refserver(
     serve(
         Settings(
             tp=tp,
+            dp=dp_size,
             port=port,
             device=device,
             model_path=model_path,
             overlap=overlap,
             faults=frozenset(fault or ()),
             max_running_requests=max_running_requests,
+            max_total_tokens=max_total_tokens,
             step_ms=step_ms,
             api_key=api_key,
             admin_api_key=admin_api_key,

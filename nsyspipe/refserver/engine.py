@@ -39,6 +39,7 @@ class SleepingEngine:
     def __init__(self, step_ms: float) -> None:
         self.step_ms = step_ms
         self.events: list[dict[str, Any]] | None = None
+        self.profile_began_us = 0.0
 
     def prefill(self, slot: int, prompt: list[int]) -> Tokens:
         self._step(prefill_marker(len(prompt)))
@@ -73,8 +74,10 @@ class SleepingEngine:
         """The faults that apply without a model are the scheduler's."""
 
     def start_profile(self) -> None:
-        self.events = []
+        self.events, self.profile_began_us = [], time.monotonic() * 1e6
 
     def stop_profile(self, path: Path) -> None:
-        events, self.events = self.events, None
+        span = {"ts": self.profile_began_us, "dur": time.monotonic() * 1e6 - self.profile_began_us}
+        whole = {"ph": "X", "cat": "Trace", "name": "PyTorch Profiler (0)", "pid": "Spans", "tid": 0} | span
+        events, self.events = [*(self.events or ()), whole], None
         path.write_bytes(gzip.compress(json.dumps({"schemaVersion": 1, "traceEvents": events}).encode()))

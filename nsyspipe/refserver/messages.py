@@ -12,6 +12,9 @@ class Generate:
     prompt: list[int]
     tokens_left: int
 
+    def __post_init__(self) -> None:
+        self.cache_tokens = len(self.prompt) + self.tokens_left
+
 
 @dataclass
 class Abort:

@@ -1,4 +1,4 @@
-"""The HTTP process's handle on its ranks."""
+"""The HTTP process's handle on the ranks of one replica."""
 
 import itertools
 import multiprocessing
@@ -18,13 +18,14 @@ Answers = SimpleQueue[int | str]
 
 
 class Ranks:
-    def __init__(self, settings: Settings, shape: Shape, store: Path) -> None:
+    def __init__(self, settings: Settings, shape: Shape, store: Path, replica: int) -> None:
         spawn = multiprocessing.get_context("spawn")
         pipes = [spawn.Pipe() for _ in range(settings.tp)]
         self._leader, *followers = (upper for upper, _ in pipes)
         self._processes = [
             spawn.Process(
-                target=run_rank, args=(settings, shape, rank, store, lower, [] if rank else followers)
+                target=run_rank,
+                args=(settings, shape, replica, rank, store, lower, [] if rank else followers),
             )
             for rank, (_, lower) in enumerate(pipes)
         ]
@@ -39,9 +40,10 @@ class Ranks:
         if self._leader not in wait([self._leader, *(process.sentinel for process in self._processes)]):
             raise NsyspipeError("a rank failed to start: its error is above.")
 
-    def relay_until_a_rank_ends(self) -> None:
+    def start_relay(self) -> list[int]:
+        """Returns what becomes ready when a rank ends."""
         threading.Thread(target=self._relay, daemon=True).start()
-        wait([process.sentinel for process in self._processes])
+        return [process.sentinel for process in self._processes]
 
     def _relay(self) -> None:
         with suppress(EOFError, OSError):

@@ -1,6 +1,7 @@
 """The part of SGLang 1.0's HTTP interface that a capture uses, with its API keys and its errors."""
 
 import hmac
+import itertools
 import json
 import os
 import time
@@ -32,11 +33,12 @@ class HttpError(Exception):
 
 class FrontEnd(ThreadingHTTPServer):
     request_queue_size = 1024
-    ranks: Ranks
 
     def __init__(self, settings: Settings, shape: Shape, model_path: Path) -> None:
         super().__init__(("127.0.0.1", settings.port), Routes, bind_and_activate=False)
         self.settings, self.shape, self.model_path = settings, shape, model_path
+        self.replicas: list[Ranks] = []
+        self.turns = itertools.count()
 
 
 def _parse(content: bytes) -> Body:
@@ -131,8 +133,16 @@ class Routes(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
+    def _replica(self) -> Ranks:
+        replicas = self.server.replicas
+        if (named := self.headers.get("X-Data-Parallel-Rank")) is None:
+            return replicas[next(self.server.turns) % len(replicas)]
+        if named not in map(str, range(len(replicas))):
+            raise HttpError(400, f"X-Data-Parallel-Rank must be below {len(replicas)}")
+        return replicas[int(named)]
+
     def _health(self, body: Body) -> str:
-        ranks = self.server.ranks
+        ranks = self._replica()
         with ranks.request() as (request_id, answers):
             before = ranks.report
             if not before.running:
@@ -153,10 +163,18 @@ class Routes(BaseHTTPRequestHandler):
         return {"object": "list", "data": [card]}
 
     def _loads(self, body: Body) -> Body:
-        report = self.server.ranks.report
-        load = {"dp_rank": 0, "num_running_reqs": report.running, "num_waiting_reqs": report.waiting}
-        totals = {"decode_moments": report.decode_moments or None, "total_prefill_busy_us": report.prefill_us}
-        return {"version": VERSION, "loads": [load | totals]}
+        loads = [
+            {
+                "dp_rank": replica,
+                "num_running_reqs": report.running,
+                "num_waiting_reqs": report.waiting,
+                "max_total_num_tokens": self.server.settings.max_total_tokens or 0,
+                "decode_moments": report.decode_moments or None,
+                "total_prefill_busy_us": report.prefill_us,
+            }
+            for replica, report in enumerate(ranks.report for ranks in self.server.replicas)
+        ]
+        return {"version": VERSION, "loads": loads}
 
     def _server_info(self, body: Body) -> Body:
         settings = self.server.settings
@@ -165,6 +183,7 @@ class Routes(BaseHTTPRequestHandler):
             "model_path": str(self.server.model_path),
             "served_model_name": MODEL_NAME,
             "tp_size": settings.tp,
+            "dp_size": settings.dp,
             "device": settings.device,
             "max_running_requests": settings.max_running_requests,
             "disable_overlap_schedule": not settings.overlap,
@@ -192,8 +211,9 @@ class Routes(BaseHTTPRequestHandler):
         if len(prompt) + count > (limit := self.server.shape.max_position_embeddings):
             raise HttpError(400, f"The prompt and max_tokens are over the context length of {limit} tokens")
         options = _field(body, "stream_options", dict, {})
-        with self.server.ranks.request() as (request_id, answers):
-            self.server.ranks.send(Generate(request_id, prompt, count))
+        ranks = self._replica()
+        with ranks.request() as (request_id, answers):
+            ranks.send(Generate(request_id, prompt, count))
             completion = Completion(request_id, len(prompt), count, answers)
             if _field(body, "stream", bool):
                 self._stream(completion, options)
@@ -220,20 +240,25 @@ class Routes(BaseHTTPRequestHandler):
 
     def _pause(self, body: Body) -> Body:
         """As in SGLang, the default drops every request, and the answer comes before the ranks stop."""
-        self.server.ranks.send(Pause(True))
-        if body.get("mode", "abort") == "abort":
-            self.server.ranks.abort_all()
+        for ranks in self.server.replicas:
+            ranks.send(Pause(True))
+            if body.get("mode", "abort") == "abort":
+                ranks.abort_all()
         return {"status": "ok"}
 
     def _continue(self, body: Body) -> Body:
-        self.server.ranks.send(Pause(False))
+        for ranks in self.server.replicas:
+            ranks.send(Pause(False))
         return {"status": "ok"}
 
     def _ask(self, command: Callable[[int], Command]) -> None:
-        with self.server.ranks.request() as (request_id, answers):
-            self.server.ranks.send(command(request_id))
-            if error := answers.get():
-                raise HttpError(500, error)
+        outcomes = []
+        for ranks in self.server.replicas:
+            with ranks.request() as (request_id, answers):
+                ranks.send(command(request_id))
+                outcomes.append(answers.get())
+        if error := next(filter(None, outcomes), None):
+            raise HttpError(500, error)
 
     def _start_profile(self, body: Body) -> str:
         folder = Path(_field(body, "output_dir", str, os.environ.get("SGLANG_TORCH_PROFILER_DIR", "/tmp")))

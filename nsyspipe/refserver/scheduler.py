@@ -56,8 +56,8 @@ class StepCounters:
 
 
 class Scheduler:
-    def __init__(self, settings: Settings, rank: int, engine: Engine) -> None:
-        self.settings, self.rank, self.engine = settings, rank, engine
+    def __init__(self, settings: Settings, replica: int, rank: int, engine: Engine) -> None:
+        self.settings, self.replica, self.rank, self.engine = settings, replica, rank, engine
         self.faults = settings.faults
         self.paused = False
         self.steps = 0
@@ -105,7 +105,7 @@ class Scheduler:
         self.steps += 1
         if Fault.PAUSE in self.faults and self.steps % STEPS_BETWEEN_PAUSES == 0:
             planted_pause()
-        if self.waiting and len(self.running) < self.settings.max_running_requests:
+        if self.waiting and self._has_room(self.waiting[0]):
             batch = [self.waiting.pop(0)]
             launched = time.monotonic()
             tokens = self.engine.prefill(len(self.running), batch[0].prompt)
@@ -122,6 +122,12 @@ class Scheduler:
         if self.profile and self.profile.steps_left and Fault.PROFILE_HANG not in self.faults:
             self.profile.steps_left -= 1
         return [request.id for request in batch], tokens
+
+    def _has_room(self, new: Generate) -> bool:
+        """As in SGLang under `ignore_eos`, a request reserves cache for all that it asks for."""
+        reserved = sum(request.cache_tokens for request in (*self.running, new))
+        fits = not self.running or reserved <= (self.settings.max_total_tokens or reserved)
+        return fits and len(self.running) < self.settings.max_running_requests
 
     def _retire(self, request_id: int) -> None:
         self.waiting = [request for request in self.waiting if request.id != request_id]
@@ -163,4 +169,5 @@ class Scheduler:
 
     def _write_profile(self, profile: StartProfile) -> None:
         self.profile = None
-        self.engine.stop_profile(profile.folder / f"{profile.name}-TP-{self.rank}.trace.json.gz")
+        place = f"-TP-{self.rank}" + f"-DP-{self.replica}" * (self.settings.dp > 1)
+        self.engine.stop_profile(profile.folder / f"{profile.name}{place}.trace.json.gz")

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from nsyspipe.errors import NsyspipeError
@@ -44,11 +45,13 @@ def serve(settings: Settings) -> None:
             raise NsyspipeError(
                 f"cannot listen on port {settings.port}: {error.strerror}. Choose another with --port."
             ) from error
-        ranks = front_end.ranks = Ranks(settings, shape, scratch / "store")
-        cleanup.callback(ranks.kill)
-        ranks.wait_ready()
+        for replica in range(settings.dp):
+            front_end.replicas.append(ranks := Ranks(settings, shape, scratch / f"store-{replica}", replica))
+            cleanup.callback(ranks.kill)
+        for ranks in front_end.replicas:
+            ranks.wait_ready()
         front_end.server_activate()
         threading.Thread(target=front_end.serve_forever, daemon=True).start()
         print(f"ready on http://127.0.0.1:{front_end.server_port}", flush=True)
-        ranks.relay_until_a_rank_ends()
+        wait([ending for ranks in front_end.replicas for ending in ranks.start_relay()])
         raise NsyspipeError("a rank has died, so the server stops.")

@@ -29,12 +29,14 @@ class Fault(StrEnum):
 @dataclass(frozen=True)
 class Settings:
     tp: int
+    dp: int
     port: int
     device: Device
     model_path: Path | None
     overlap: bool
     faults: frozenset[Fault]
     max_running_requests: int
+    max_total_tokens: int | None
     step_ms: float
     api_key: str | None
     admin_api_key: str | None

@@ -55,6 +55,7 @@ def _follow(scheduler: Scheduler, leader: Connection) -> None:
 def run_rank(
     settings: Settings,
     shape: Shape,
+    replica: int,
     rank: int,
     store: Path,
     upstream: Connection,
@@ -64,9 +65,10 @@ def run_rank(
     libc = ctypes.CDLL(None)
     libc.prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _set_title(libc, b"sglang::scheduler" + (b"_TP%d" % rank if settings.tp > 1 else b""))
+    place = b"_DP%d" % replica * (settings.dp > 1) + b"_TP%d" % rank * (settings.tp > 1)
+    _set_title(libc, b"sglang::scheduler" + place)
     try:
-        scheduler = Scheduler(settings, rank, _engine(settings, shape, rank, store))
+        scheduler = Scheduler(settings, replica, rank, _engine(settings, shape, rank, store))
         if rank == 0:
             _lead(scheduler, upstream, followers)
         else:
