@@ -47,8 +47,8 @@ benchmark: setup ## time nsyspipe itself beside `nsys stats`
 doctor: setup ## check that a capture would work [PID]
 	@$(NSYSPIPE) doctor $(call option,--pid,PID) $(ARGS)
 
-capture: setup ## capture a live server into traces/captures: PID
-	@$(NSYSPIPE) capture --pid $(call need,PID,1234) -o $(CAPTURES)/$$(date +%Y%m%d-%H%M%S) $(ARGS)
+capture: setup ## capture a live server into traces/captures [PID]
+	@$(NSYSPIPE) capture $(call option,--pid,PID) -o $(CAPTURES)/$$(date +%Y%m%d-%H%M%S) $(ARGS)
 
 attribute: setup ## say where a step goes [TRACE]
 	@$(NSYSPIPE) attribute $(call need,TRACE,trace.sqlite) $(ARGS)

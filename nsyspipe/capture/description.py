@@ -6,15 +6,16 @@ from importlib import metadata
 from statistics import fmean
 
 from nsyspipe.capture.gpus import ServerGpus
-from nsyspipe.capture.load.counters import running_on_a_replica
+from nsyspipe.capture.load.counters import idle_replicas, running_on_a_replica
 from nsyspipe.capture.load.measurement import Measurement
 from nsyspipe.capture.request import Request
 from nsyspipe.capture.session import version
 from nsyspipe.capture.target import Target
+from nsyspipe.servers.routes import Counters
 from nsyspipe.trace.manifest import Manifest
 
 
-def describe(target: Target, via: str) -> Manifest:
+def describe(target: Target, request: Request, via: str) -> Manifest:
     server, gpus = target.server, target.gpus
     try:
         versions = {"nsyspipe": metadata.version("nsyspipe")}
@@ -32,6 +33,9 @@ def describe(target: Target, via: str) -> Manifest:
         model_config=server.model_config,
         flags=dict(server.flags),
         tp=server.tp,
+        replicas=server.replicas,
+        phase=request.phase,
+        prefill_chunk=server.prefill_chunk,
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         via=via,
         gpus=gpus.names,
@@ -42,9 +46,13 @@ def describe(target: Target, via: str) -> Manifest:
 def with_step(manifest: Manifest, measurement: Measurement | None) -> Manifest:
     if not measurement:
         return manifest
+    if measurement.prefill and measurement.context:
+        tokens = measurement.batch * measurement.context
+        manifest = replace(manifest, measured_ttft_ms=measurement.prefill.ttft_ms, prefill_tokens=tokens)
     return replace(
         manifest,
         batch=measurement.batch,
+        batch_per_replica=True,
         context=measurement.context,
         measured_ms=measurement.step_ms,
         measured_spread_ms=measurement.spread_ms,
@@ -58,17 +66,22 @@ class Conditions:
 
     def __init__(self, target: Target, request: Request, gpus: ServerGpus) -> None:
         self._server, self._request, self._gpus = target.server, request, gpus
-        self._running: list[float] = []
+        self._readings: list[list[Counters]] = []
 
     def count_requests(self) -> None:
-        own = self._request.batch if self._request.own_load else 0
-        if (running := running_on_a_replica(self._server, own)) is not None:
-            self._running.append(running)
+        if replicas := self._server.counters():
+            self._readings.append(replicas)
 
     def add_to(self, manifest: Manifest) -> Manifest:
+        request = self._request
+        own = request.batch if request.own_load else 0
+        running = [running_on_a_replica(reading, own) for reading in self._readings]
+        # Our own prompts leave a replica idle between them, and our own requests may outrun the counters.
+        idle = set() if request.own_load else idle_replicas(self._readings)
         return replace(
             manifest,
-            running_requests=fmean(self._running) if self._running else None,
+            running_requests=fmean(running) if running else None,
+            idle_ranks=[rank.rank for rank in manifest.ranks if rank.replica in idle],
             own_load=self._request.own_load,
             other_gpu_users=self._gpus.other_users(),
         )

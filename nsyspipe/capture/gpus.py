@@ -13,7 +13,8 @@ from nsyspipe.audit import nvml
 from nsyspipe.audit.checks import Unknown
 from nsyspipe.audit.host import Host
 from nsyspipe.audit.ranks import opened_gpus
-from nsyspipe.capture.processes import Tree, read_process
+from nsyspipe.capture.processes import read_process
+from nsyspipe.capture.tree import Tree
 from nsyspipe.trace.manifest import GpuUser
 
 MPS_DAEMON = "nvidia-cuda-mps-server"  # its clients' work, and so the server's, is booked to it

@@ -1,4 +1,4 @@
-"""From any pid of a server to its process tree and its ranks, through /proc alone.
+"""Processes, through /proc alone.
 
 NVML is of no use for this: inside a container its pids may be the host's.
 """
@@ -15,19 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nsyspipe.errors import NsyspipeError
-from nsyspipe.servers import known_servers
 from nsyspipe.servers.titles import Title, read_title
-from nsyspipe.trace.manifest import RankProcess
 
 UNTITLED_WORKER = re.compile(r"mpi4py\.futures|multiprocessing\.spawn")
-CHILD_COMMAND = re.compile(
-    r"^\S+::\S|from multiprocessing\.|mpi4py\.futures\.server|compile_worker|^(\S*/)?(prted?|orted)( |$)"
-)
-RANK_LAUNCHER = re.compile(r"(^|[/ ])(torchrun|torch\.distributed\.run|mpirun|mpiexec|prterun)( |$)")
-NSYS_COMMAND = re.compile(r"(\S*/)?nsys(-launcher)?( |$)")
-RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
-TCP_LISTEN = "0A"
+TCP_ESTABLISHED, TCP_LISTEN = "01", "0A"
+
+Endpoint = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -69,23 +62,30 @@ class Process:
             return Path(f"/proc/{self.pid}/ns/{kind}").readlink() == Path(f"/proc/self/ns/{kind}").readlink()
         return True
 
-    def listening(self) -> dict[int, str]:
-        """The URL of each TCP port that the process listens on in our network namespace, IPv4 first."""
-        urls: dict[int, str] = {}
+    def _sockets(self) -> Iterator[tuple[str, Endpoint, Endpoint]]:
+        """The state and the two ends of each of its TCP sockets in our network namespace, IPv4 first."""
         files = set()
-        for link in Path(f"/proc/{self.pid}/fd").glob("*"):
-            with suppress(OSError):
-                files.add(str(link.readlink()))
+        with suppress(OSError):
+            for link in Path(f"/proc/{self.pid}/fd").iterdir():
+                with suppress(OSError):
+                    files.add(str(link.readlink()))
         for table in ("net/tcp", "net/tcp6"):
             for row in map(str.split, _read("self", table).splitlines()[1:]):
-                if row[3] == TCP_LISTEN and f"socket:[{row[9]}]" in files:
-                    words, port = row[1].split(":")  # the address is in 32-bit words of the machine's order
-                    packed = (int(word, 16).to_bytes(4, sys.byteorder) for word in re.findall(".{8}", words))
-                    address = ipaddress.ip_address(b"".join(packed))
-                    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(str(address), str(address))
-                    host = host if address.version == 4 else f"[{host}]"
-                    urls.setdefault(int(port, 16), f"http://{host}:{int(port, 16)}")
+                if f"socket:[{row[9]}]" in files:
+                    yield row[3], _endpoint(row[1]), _endpoint(row[2])
+
+    def listening(self) -> dict[int, str]:
+        """The URL of each TCP port that it listens on."""
+        urls: dict[int, str] = {}
+        for state, (address, port), _ in self._sockets():
+            if state == TCP_LISTEN:
+                host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+                urls.setdefault(port, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         return urls
+
+    def connections(self) -> set[tuple[Endpoint, Endpoint]]:
+        """Its own end and the far one."""
+        return {(near, far) for state, near, far in self._sockets() if state == TCP_ESTABLISHED}
 
     def environment(self) -> dict[str, str]:
         """What the process started with. One that renames itself overwrites most of it."""
@@ -128,25 +128,6 @@ class Process:
             process = read_process(process.parent)
 
 
-@dataclass(frozen=True)
-class Tree:
-    processes: dict[int, Process]  # parents first
-    ranks: list[RankProcess]
-    ranks_are_certain: bool  # if not, they are just the processes with a CUDA context, and some may be idle
-    gpu_pids: list[int]  # the ranks, and whatever else could launch a kernel
-
-    @property
-    def root(self) -> Process:
-        return next(iter(self.processes.values()))
-
-    @property
-    def rank_processes(self) -> list[Process]:
-        return [self.processes[rank.pid] for rank in self.ranks]
-
-    def describe(self, pid: int) -> str:
-        return next((f"rank {r.rank} (pid {pid})" for r in self.ranks if r.pid == pid), f"pid {pid}")
-
-
 def is_suspended(pid: int) -> bool:
     return "\nState:\tT" in _read(pid, "status")
 
@@ -168,6 +149,13 @@ def _read(pid: int | str, name: str) -> str:
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes())
     except OSError:
         return ""
+
+
+def _endpoint(written: str) -> Endpoint:
+    words, port = written.split(":")  # the address is in 32-bit words of the machine's order
+    packed = (int(word, 16).to_bytes(4, sys.byteorder) for word in re.findall(".{8}", words))
+    address = ipaddress.ip_address(b"".join(packed))
+    return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
 
 
 def _stat(pid: int) -> list[str]:
@@ -201,6 +189,10 @@ def read_process(pid: int) -> Process | None:
     return Process(int(status["Tgid"]), int(status["PPid"]), uid, gid, arguments)
 
 
+def all_processes() -> list[Process]:
+    return list(filter(None, map(read_process, sorted(all_pids()))))
+
+
 def descendants(root: Process) -> list[Process]:
     """`root` and all below it, parents first."""
     children: dict[int, list[int]] = {}
@@ -211,74 +203,3 @@ def descendants(root: Process) -> list[Process]:
     while level := sorted(child for pid in level for child in children.pop(pid, ())):
         below += level
     return [root, *filter(None, (read_process(pid) for pid in below if pid != os.getpid()))]
-
-
-def _server_root(process: Process) -> Process:
-    """Climb for as long as the process is plainly some other's worker."""
-    while (parent := read_process(process.parent)) and not NSYS_COMMAND.match(parent.command):
-        is_worker = (
-            process.is_worker
-            or CHILD_COMMAND.search(process.command)
-            or RANK_LAUNCHER.search(parent.command)
-            or process.arguments == parent.arguments
-        )
-        # Pid 1 is the server itself in many containers, but elsewhere it is just where orphans go.
-        may_serve = parent.pid != 1 or any(name in parent.command for name in ("python", *known_servers()))
-        if not (is_worker and may_serve):
-            break
-        process = parent
-    return process
-
-
-def _titled_ranks(processes: list[Process]) -> list[RankProcess]:
-    titled = [p for p in processes if p.title.role == "rank"]
-    titled = titled or [p for p in processes if p.title.role == "engine"]
-    titled.sort(key=lambda p: p.title.position)
-    # The second node of a large server has TP8 to TP15. With other kinds of parallelism TP numbers repeat.
-    numbers = [number for p in titled if (number := p.title.rank) is not None]
-    if len(set(numbers)) != len(titled):
-        numbers = list(range(len(titled)))
-    return [RankProcess(n, p.pid, p.title.text) for n, p in zip(numbers, titled, strict=True)]
-
-
-def _numbered_ranks(processes: list[Process]) -> list[RankProcess]:
-    for name in RANK_VARIABLES:
-        pids: dict[int, int] = {}
-        for process in processes:
-            with suppress(ValueError):
-                pids[int(process.variable(name) or "")] = process.pid  # a child does the work, if both match
-        if len(pids) > 1:
-            return [RankProcess(number, pid) for number, pid in sorted(pids.items())]
-    return []
-
-
-def find_tree(pid: int) -> Tree:
-    given = read_process(pid)
-    if given is None:
-        raise NsyspipeError(
-            f"there is no process {pid}. Take the pid from `ps` where the server runs: "
-            "inside a container, nvidia-smi may show the host's pids."
-        )
-    if os.geteuid() not in (0, given.uid):
-        raise NsyspipeError(
-            f"pid {pid} belongs to user {given.uid}. Run nsyspipe as that user, or with sudo."
-        )
-    processes = descendants(_server_root(given))
-    on_gpu = [process for process in processes if process.uses_gpu()]
-    ranks = _titled_ranks(processes) or _numbered_ranks(on_gpu)
-    certain = bool(ranks)
-    ranks = ranks or [RankProcess(number, process.pid) for number, process in enumerate(on_gpu)]
-    if not ranks:
-        raise NsyspipeError(
-            f"neither pid {pid} nor any process below it uses a GPU. "
-            "Give the pid of the server or of one of its workers, once it has loaded its model."
-        )
-    by_pid = {process.pid: process for process in processes}
-    roots = {_server_root(by_pid[rank.pid]) for rank in ranks}
-    if len(roots) > 1 and any(rank.title for rank in ranks):
-        listed = ", ".join(map(str, sorted(root.pid for root in roots)))
-        raise NsyspipeError(f"pid {pid} runs several servers: pids {listed}. Give one of those.")
-    if len(roots) == 1:
-        by_pid = {process.pid: process for process in descendants(roots.pop())}
-    gpu_pids = [rank.pid for rank in ranks] + [p.pid for p in on_gpu if p.pid in by_pid]
-    return Tree(by_pid, ranks, certain, list(dict.fromkeys(gpu_pids)))

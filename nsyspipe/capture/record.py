@@ -2,8 +2,8 @@
 
 import socket
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,7 +23,7 @@ from nsyspipe.capture.stop.pause import abandoned_pauses, resume_abandoned
 from nsyspipe.capture.stop.safely import Stopped, StopPlan, plan_stop
 from nsyspipe.capture.stop.watchdog import Job, Watchdog, abandoned_windows, keep_report
 from nsyspipe.capture.target import Target
-from nsyspipe.capture.torch_profiler import profile_with_torch
+from nsyspipe.capture.torch_profiler import GUARD_SECONDS, Profiler
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.trace.manifest import Manifest, write_manifest
 from nsyspipe.trace.samples import Samples
@@ -76,26 +76,27 @@ def check_and_ask(target: Target, request: Request, progress: Progress) -> None:
 
 
 def record_with_torch(target: Target, request: Request, progress: Progress) -> Recorded:
+    profiler = Profiler(target.server, len(target.tree.ranks) if target.tree.ranks_are_certain else None)
     untraced = traffic.measure_own(target, request, progress)
     make_private(request.folder)
-    with server_gpus(target.tree) as gpus, ExitStack() as load:
-        if request.own_load:
-            load.enter_context(traffic.own_load(target.server, request, warm_up=False))
-        else:
-            others = load.enter_context(traffic.other_traffic(target, request, progress))
-            untraced = others.untraced
-        manifest = replace(with_step(describe(target, "torch"), untraced.measurement), nvlink=gpus.nvlink())
+    with server_gpus(target.tree) as gpus, ExitStack() as stack:
+        if not request.own_load:
+            untraced = stack.enter_context(traffic.other_traffic(target, request, progress)).untraced
+        manifest = with_step(describe(target, request, "torch"), untraced.measurement)
         conditions = Conditions(target, request, gpus)
-        conditions.count_requests()  # not afterwards: requests pile up while the server writes its traces
-        traces = profile_with_torch(
-            target.server,
-            request.folder,
-            steps=request.steps,
-            ranks=len(manifest.ranks) if target.tree.ranks_are_certain else None,
-            progress=progress.stage,
-            step_ms=manifest.measured_ms,
-        )
-        manifest = replace(conditions.add_to(manifest), traces=[trace.name for trace in traces])
+
+        @contextmanager
+        def load(is_test: bool) -> Iterator[None]:
+            """Our requests are new for the window, so that they ask for no cache to outlast the test."""
+            own = traffic.own_load(target.server, request, False, GUARD_SECONDS) if request.own_load else None
+            with own or nullcontext():
+                if not is_test:  # not afterwards: requests pile up while the server writes its traces
+                    conditions.count_requests()
+                yield
+
+        step_ms = untraced.measurement.pace_ms if untraced.measurement else None
+        traces = profiler.record(request.folder, request.steps, step_ms, progress, load)
+        manifest = replace(conditions.add_to(manifest), nvlink=gpus.nvlink(), traces=[t.name for t in traces])
     write_manifest(request.folder, manifest)
     return Recorded(manifest, samples=untraced.samples)
 
@@ -115,13 +116,13 @@ def record_with_nsys(target: Target, request: Request, progress: Progress, lock:
         began = time.monotonic()
         untraced = traffic.measure_own(target, request, progress)
         measurement, load_seconds = untraced.measurement, time.monotonic() - began
-        step_ms = measurement and (measurement.step_ms or measurement.token_ms)
+        step_ms = measurement and measurement.pace_ms
         step_seconds = step_ms / 1000 if step_ms else UNKNOWN_STEP_SECONDS
         window_seconds = 3 * request.steps * step_seconds if request.own_load else request.seconds
         plan, failures = _prepare_stop(target, step_seconds, window_seconds, progress)
         on_failure.pop_all()
     missing = _attach(target, variables, failures, progress)
-    manifest = with_step(describe(target, "launch" if target.launched else "attach"), measurement)
+    manifest = with_step(describe(target, request, "launch" if target.launched else "attach"), measurement)
     manifest = replace(manifest, missing_ranks=missing)
     if target.has_window_limit:
         window_limit.count_window(session)

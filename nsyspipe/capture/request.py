@@ -14,11 +14,12 @@ from nsyspipe.support.text import printable
 
 @dataclass(frozen=True)
 class Request:
-    pid: int
+    pid: int | None  # None: the only server there
     folder: Path
     url: str | None = None
+    phase: str = "decode"  # or "prefill"
     steps: int = 50
-    batch: int = 1
+    batch: int = 1  # on each replica
     context: int = 128
     seconds: float = 1  # the window, when the load is not ours and its steps cannot be counted
     no_load: bool = False
@@ -60,7 +61,7 @@ class Progress:
             self.note(risk)
             return
         if not (sys.stdin and sys.stdin.isatty()):
-            raise NsyspipeError(f"{risk}\nNothing was done. Give --yes to go ahead.")
+            raise NsyspipeError(f"{risk}\nNothing was recorded. Give --yes to go ahead.")
         print(f"{risk}\nGo ahead? [y/N] ", end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise NsyspipeError("nothing was done.")
+            raise NsyspipeError("nothing was recorded.")

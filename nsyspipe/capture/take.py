@@ -5,10 +5,12 @@ from pathlib import Path
 
 from nsyspipe.audit import audit
 from nsyspipe.capture import record
+from nsyspipe.capture.finder import find_only_server
 from nsyspipe.capture.folders import hand_to_sudo_user, only_capture_into, only_capture_of, require_unused
-from nsyspipe.capture.processes import find_tree
+from nsyspipe.capture.load.own import let_last_load_drain
 from nsyspipe.capture.request import Progress, Request
 from nsyspipe.capture.target import Target, find_target, health
+from nsyspipe.capture.tree import find_tree
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.files import replacing
 from nsyspipe.support.nsys import export
@@ -43,10 +45,12 @@ def take(request: Request, progress: Progress) -> Taken:
 
 
 def _take(request: Request, progress: Progress) -> Taken:
-    tree = find_tree(request.pid)
+    tree = find_tree(request.pid or find_only_server())
     well = None
     with only_capture_of(tree.ranks[0].pid) as lock:
         target = find_target(tree, request.url)
+        if not request.pid:
+            progress.stage(f"found {target.summary}")
         record.check_and_ask(target, request, progress)
         try:
             if request.via_torch:
@@ -62,6 +66,7 @@ def _take(request: Request, progress: Progress) -> Taken:
             well = health(target)
             progress.note(well[1])
             _complete(recorded, target, request.folder, progress)
+            let_last_load_drain(target.server)  # the next capture of a sweep would count its requests
         except NsyspipeError as error:
             said = f"failed while {progress.current}: {error}"
             raise TakeFailed(said, (well or health(target))[1]) from error

@@ -7,9 +7,9 @@ from pathlib import Path
 from nsyspipe.capture.attach import agent
 from nsyspipe.capture.folders import temp_folder
 from nsyspipe.capture.gpus import Gpus, read_gpus
-from nsyspipe.capture.load.steady import check_tokens_flow
+from nsyspipe.capture.load.health import check_tokens_flow
 from nsyspipe.capture.preflight import window_limit
-from nsyspipe.capture.processes import Process, Tree, read_process
+from nsyspipe.capture.processes import Process, read_process
 from nsyspipe.capture.server.discovery import find_server
 from nsyspipe.capture.server.live import Server
 from nsyspipe.capture.session import (
@@ -18,6 +18,7 @@ from nsyspipe.capture.session import (
     injection_library,
     launch_variables,
 )
+from nsyspipe.capture.tree import Tree
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.nsys import find_nsys
 
@@ -29,6 +30,16 @@ class Target:
     gpus: Gpus
     agents: dict[int, agent.Status]  # by pid, for those that have one
     under_nsys: tuple[Process, Path] | None  # the first rank that has nsys's library, and that library
+
+    @property
+    def summary(self) -> str:
+        server, ranks = self.server, len(self.tree.ranks)
+        kind = (
+            " ".join(filter(None, (server.type.title, server.version))) if server.type.name else "a program"
+        )
+        parts = [f"{kind} at pid {self.tree.root.pid}", server.model, f"{ranks} rank{'s' * (ranks > 1)}"]
+        parts.append(f"{server.replicas} replicas" if server.replicas > 1 else None)
+        return ", ".join(filter(None, parts))
 
     @property
     def variables(self) -> dict[str, str]:
@@ -95,10 +106,10 @@ def health(target: Target) -> tuple[bool, str]:
             False,
             f"The server is NOT well: {', '.join(dead)} {'has' if len(dead) == 1 else 'have'} ended.",
         )
-    server = target.server
-    if server.load_refusal and not (server.type.token_route and server.control):
-        return True, "The server is running, but could not be asked for a token."
     try:
-        return True, f"The server is well: it gave tokens in {check_tokens_flow(server):.2f} s."
+        seconds = check_tokens_flow(target.server)
     except NsyspipeError as error:
         return False, f"The server is NOT well: {error}"
+    if seconds is None:
+        return True, "The server is running, but could not be asked for a token."
+    return True, f"The server is well: it gave tokens in {seconds:.2f} s."

@@ -2,201 +2,205 @@
 
 The routes' answers prove little. A server may say yes when a worker's profiler failed, and a stop can block
 for ever, after which a second one only gives 500. So success is judged by the files, and stop is sent once.
+
+The server stands still while it writes them, for a time that grows with the steps. A test of a few steps
+shows how long a traced step takes, and how long the window will freeze the server.
 """
 
-import gzip
-import os
 import re
-import shutil
-import tempfile
 import time
-import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from nsyspipe.capture.request import Progress
 from nsyspipe.capture.server.cleanup_guard import CleanupGuard
-from nsyspipe.capture.server.client import Client, NoAnswer
+from nsyspipe.capture.server.client import NoAnswer
 from nsyspipe.capture.server.live import Server
+from nsyspipe.capture.torch_files import (
+    TraceFolder,
+    copy_traces,
+    has_kernels,
+    new_folder,
+    recorded_seconds,
+    traced_step_seconds,
+)
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.servers import known_servers
-from nsyspipe.servers.routes import Call, ProfilerRoutes, Reply
-from nsyspipe.support.files import replacing
+from nsyspipe.servers.routes import Call, Reply
 
-SMOKE_TEST_S = 30
-# Under the profiler an eager step takes a few times as long.
-SLOWDOWN = 4
-UNKNOWN_STEP_MS = 100
-MIN_FREE_BYTES = 256 << 20
-RANK_FILE = re.compile(r".*(\.trace|-rank-\d+)\.json(\.gz)?")
-KERNEL = re.compile(rb'"cat":\s*"[Kk]ernel"')
+TEST_STEPS, TEST_TIMEOUT_S = 5, 30
+SLOWDOWN = 2  # of a step under the profiler, until the test has shown it
+UNKNOWN_STEP_MS = 50
+CUT_STEPS = 2  # by the edges of a window that the clock ends
+LONG_FREEZE_S = 3  # about the longest hold of a capture with nsys
+GUARD_SECONDS = 0.5  # for the process that makes the calls to start
 USE_NSYS = "Capture without --via torch: that way needs no route of the server's."
 
 
 @dataclass(frozen=True)
-class TraceFolder:
-    """The folder that the server writes traces to."""
-
-    ours: Path
-    theirs: str
-    temporary: bool
-
-    def discard(self) -> None:
-        """Not while a rank may still write: one that finds the folder gone in mid-export crashes."""
-        if self.temporary:
-            shutil.rmtree(self.ours, ignore_errors=True)
-
-    def sizes(self) -> dict[Path, int]:
-        with suppress(FileNotFoundError):
-            return {
-                path: path.stat().st_size for path in self.ours.iterdir() if RANK_FILE.fullmatch(path.name)
-            }
-        return {}
+class Window:
+    traces: list[Path]
+    freeze_s: float  # from the recording's end until the last file was written
 
 
-def profile_with_torch(
-    server: Server,
-    folder: Path,
-    *,
-    steps: int,
-    ranks: int | None,
-    progress: Callable[[str], None],
-    step_ms: float | None = None,
-    timeout_s: float = 120,
-) -> list[Path]:
-    """Record `steps` steps of whatever the server is doing, and copy each rank's trace into `folder`."""
-    progress("testing the server's profiler on one step")
-    if not server.control:
-        raise NsyspipeError(f"--via torch needs the server's HTTP port: {server.load_refusal}")
-    if not (routes := server.type.profiler):
-        able = ", ".join(each.title for each in known_servers().values() if each.profiler)
-        raise NsyspipeError(f"--via torch works only with {able}. {USE_NSYS}")
-    try:
-        traces_in = (
-            _fixed_folder(server, server.control, routes.setup) if routes.setup else _new_folder(server)
-        )
-        profiler = Profiler(server, server.control, routes, traces_in, ranks or server.tp or 1, step_ms)
-        profiler.record(1, min(timeout_s, SMOKE_TEST_S), folder, is_test=True)
-        progress(f"recording {steps} steps with the server's profiler")
-        traces = _copy(profiler.record(steps, timeout_s, folder), folder)
-    except OSError as error:
-        raise NsyspipeError(
-            f"cannot use the folder for the server's traces: {error}. Run as the server's user."
-        ) from error
-    traces_in.discard()
-    return traces
-
-
-def _new_folder(server: Server) -> TraceFolder:
-    """A new folder of the server's user in the server's /tmp. A rank may die if it cannot write."""
-    parent = server.front_end.path("/tmp")
-    with suppress(OSError):
-        parent = Path("/tmp") if parent.samefile("/tmp") else parent
-    if shutil.disk_usage(parent).free < MIN_FREE_BYTES:
-        raise NsyspipeError(f"the server's /tmp has under {MIN_FREE_BYTES >> 20} MiB free. Make room there.")
-    ours = Path(tempfile.mkdtemp(prefix="nsyspipe-torch-", dir=parent))
-    os.chown(ours, server.front_end.uid, -1)
-    return TraceFolder(ours, f"/tmp/{ours.name}", temporary=True)
-
-
-def _fixed_folder(server: Server, control: Client, setup: str) -> TraceFolder:
-    if folder := server.profile_folder:
-        return TraceFolder(server.front_end.path(folder), folder, temporary=False)
-    missing = control.ask("/start_profile").status == 404
-    lack = "has no /start_profile (404)" if missing else "names no folder for PyTorch traces"
-    raise NsyspipeError(f"{server.type.title} {lack}. Start it with {setup}.\n{USE_NSYS}")
-
-
-@dataclass(frozen=True)
 class Profiler:
-    server: Server
-    control: Client
-    routes: ProfilerRoutes
-    traces_in: TraceFolder
-    ranks: int
-    step_ms: float | None
+    def __init__(self, server: Server, ranks: int | None, timeout_s: float = 120) -> None:
+        """Refuses a server whose profiler cannot be used, before any load is sent."""
+        if not server.control:
+            raise NsyspipeError(f"--via torch needs the server's HTTP port: {server.load_refusal}")
+        if not server.type.profiler:
+            able = ", ".join(each.title for each in known_servers().values() if each.profiler)
+            raise NsyspipeError(f"--via torch works only with {able}. {USE_NSYS}")
+        self._server, self._control, self._routes = server, server.control, server.type.profiler
+        self._ranks, self._timeout_s = ranks or server.tp or 1, timeout_s
+        if self._routes.setup and not server.profile_folder:
+            missing = server.control.ask("/start_profile").status == 404
+            lack = "has no /start_profile (404)" if missing else "names no folder for PyTorch traces"
+            raise NsyspipeError(
+                f"{server.type.title} {lack}. Start it with {self._routes.setup}.\n{USE_NSYS}"
+            )
 
-    def record(self, steps: int, timeout_s: float, salvage_to: Path, *, is_test: bool = False) -> list[Path]:
-        old = set(self.traces_in.sizes())
-        window_s = 0.1 + (steps + 1) * SLOWDOWN * (self.step_ms or UNKNOWN_STEP_MS) / 1000
-        body = self.server.type.profile_request(steps, self.traces_in.theirs)
+    def record(
+        self,
+        folder: Path,
+        steps: int,
+        step_ms: float | None,
+        progress: Progress,
+        load: Callable[[bool], AbstractContextManager[object]] = nullcontext,
+    ) -> list[Path]:
+        """Copy each rank's trace of `steps` steps into `folder`. `load(is_test)` keeps the server busy."""
+        try:
+            return self._test_and_record(folder, steps, step_ms or UNKNOWN_STEP_MS, progress, load)
+        except OSError as error:
+            raise NsyspipeError(
+                f"cannot use the folder for the server's traces: {error}. Run as the server's user."
+            ) from error
+
+    def _test_and_record(
+        self,
+        folder: Path,
+        steps: int,
+        step_ms: float,
+        progress: Progress,
+        load: Callable[[bool], AbstractContextManager[object]],
+    ) -> list[Path]:
+        progress.stage(f"testing the server's profiler on {TEST_STEPS} steps")
+        step_s, timeout_s = SLOWDOWN * step_ms / 1000, min(self._timeout_s, TEST_TIMEOUT_S)
+        with load(True):
+            traces_in = self._folder()
+            test = self._window(traces_in, TEST_STEPS, step_s, timeout_s, folder, progress, is_test=True)
+        tested = float(TEST_STEPS)
+        if not self._routes.stops_itself:
+            step_s = traced_step_seconds(test.traces[0], self._server.type.markers) or step_s
+            tested = recorded_seconds(test.traces[0]) / step_s or tested
+        traces_in.discard()
+        freeze_s = test.freeze_s * max(1, steps / tested)
+        if freeze_s > LONG_FREEZE_S:
+            fewer = int(tested * LONG_FREEZE_S / test.freeze_s)
+            cure = f"With --steps {fewer} it is under {LONG_FREEZE_S} s." if fewer >= TEST_STEPS else USE_NSYS
+            progress.confirm(
+                f"The server gives no client a token while it writes its traces: for {steps} steps, by the "
+                f"test, up to {freeze_s:.0f} s. {cure}"
+            )
+        progress.stage(f"recording {steps} steps with the server's profiler")
+        with load(False):
+            traces_in = self._folder()
+            window = self._window(traces_in, steps, step_s, self._timeout_s, folder, progress)
+        traces = copy_traces(window.traces, folder)
+        traces_in.discard()
+        return traces
+
+    def _folder(self) -> TraceFolder:
+        if fixed := self._server.profile_folder:
+            return TraceFolder(self._server.front_end.path(fixed), fixed, temporary=False)
+        return new_folder(self._server.front_end)
+
+    def _window(
+        self,
+        traces_in: TraceFolder,
+        steps: int,
+        step_s: float,
+        timeout_s: float,
+        salvage_to: Path,
+        progress: Progress,
+        *,
+        is_test: bool = False,
+    ) -> Window:
+        old, window_s = set(traces_in.sizes()), (steps + CUT_STEPS) * step_s
+        body = self._server.type.profile_request(steps, traces_in.theirs)
         start = Call("POST", "/start_profile", body, admin=True, timeout_s=timeout_s)
         stop = Call("POST", "/stop_profile", admin=True, timeout_s=timeout_s)
-        with CleanupGuard(self.control, start, stop, limit_s=window_s + timeout_s) as profile:
-            self._check_start(profile.reply)
-            export_s = timeout_s / 3 if self.routes.stops_itself else 0
-            traces = self._wait_for_traces(old, window_s + export_s)
-            if len(traces) >= self.ranks and self.routes.stops_itself:
-                profile.dismiss()
-        stopped = profile.undone
-        if len(traces) < self.ranks:
+        traces: dict[Path, bool] = {}
+        asked = time.time()
+        with CleanupGuard(self._control, start, stop, limit_s=window_s + timeout_s) as profile:
+            began = time.time()
+            self._check_start(profile.reply, traces_in)
+            if self._routes.stops_itself:
+                traces = self._wait_for_traces(traces_in, old, SLOWDOWN * window_s + timeout_s / 3)
+                if len(traces) >= self._ranks:
+                    profile.dismiss()
+            else:
+                time.sleep(window_s)
+        stopped, answered = profile.undone, time.time()
+        if len(traces) < self._ranks:
             # An error here may only mean that the step count ended the window first.
-            traces = self._wait_for_traces(old, timeout_s if isinstance(stopped, Reply) else 1)
-        if len(traces) < self.ranks:
-            saved = f", saved in {salvage_to}" if _copy(list(traces), salvage_to) else ""
+            traces = self._wait_for_traces(traces_in, old, timeout_s if isinstance(stopped, Reply) else 1)
+        if len(traces) < self._ranks:
+            saved = f", saved in {salvage_to}" if copy_traces(list(traces), salvage_to) else ""
             how = f"/stop_profile answered {stopped.summary}." if isinstance(stopped, Reply) else stopped
             raise NsyspipeError(
-                f"the server agreed to start, but {len(traces)} of {self.ranks} ranks wrote a trace{saved}. "
+                f"the server agreed to start, but {len(traces)} of {self._ranks} ranks wrote a trace{saved}. "
                 f"{how} No second stop was sent: it could only fail, or crash the server. "
-                f"Late files would land in {self.traces_in.theirs}.\n{USE_NSYS}"
+                f"Late files would land in {traces_in.theirs}.\n{USE_NSYS}"
             )
         if is_test and isinstance(stopped, NoAnswer):
             raise NsyspipeError(
-                f"{stopped} That was for one step, so a whole window could stall the server for minutes. "
-                f"Its files are in {self.traces_in.theirs}.\n{USE_NSYS}"
+                f"{stopped} That was for a few steps, so a whole window could stall the server for minutes. "
+                f"Its files are in {traces_in.theirs}.\n{USE_NSYS}"
             )
-        if empty := [path.name for path, has_kernels in traces.items() if not has_kernels]:
-            self.traces_in.discard()
+        # A replica that had no request rightly has no kernels.
+        busy = [path for path, found in traces.items() if found]
+        if not busy or (len(busy) < len(traces) and self._server.replicas == 1):
+            traces_in.discard()
             raise NsyspipeError(
-                f"{empty[0]} holds no kernel. Either the server had no requests, or another profiler "
-                f"such as nsys is loaded in it.\n{USE_NSYS}"
+                f"{min(traces.keys() - busy).name} holds no kernel. Either the server had no requests, or "
+                f"another profiler such as nsys is loaded in it.\n{USE_NSYS}"
             )
-        return list(traces)
+        if self._routes.stops_itself:
+            freeze_s = max(0, *(path.stat().st_mtime - began - recorded_seconds(path) for path in busy))
+        else:
+            freeze_s = answered - began - window_s
+        if began - asked > GUARD_SECONDS + 1:
+            progress.note(f"starting its profiler stalled the server for up to {began - asked:.1f} s")
+        report = progress.warn if freeze_s > LONG_FREEZE_S else progress.note
+        report(f"the server stood still for {freeze_s:.2f} s while it wrote its traces")
+        return Window(busy, freeze_s)
 
-    def _check_start(self, reply: Reply) -> None:
+    def _check_start(self, reply: Reply, traces_in: TraceFolder) -> None:
         if reply.status == 200:
             return
-        self.traces_in.discard()
-        why = self.server.why_refused("/start_profile", reply)
+        traces_in.discard()
+        why = self._server.why_refused("/start_profile", reply)
         if reply.status == 404:
             why = "the server has no /start_profile (404). Check --url, which must not name a router."
         elif reply.status in (409, 500):
             why += " A profile may be open already: end it with POST /stop_profile."
         raise NsyspipeError(f"{why}\n{USE_NSYS}")
 
-    def _wait_for_traces(self, old: set[Path], timeout_s: float) -> dict[Path, bool]:
+    def _wait_for_traces(self, traces_in: TraceFolder, old: set[Path], timeout_s: float) -> dict[Path, bool]:
         """The new files that are whole, and whether each holds a kernel."""
         deadline = time.monotonic() + timeout_s
         whole: dict[Path, bool] = {}
         last_sizes: dict[Path, int] = {}
-        while len(whole) < self.ranks and time.monotonic() < deadline:
+        while len(whole) < self._ranks and time.monotonic() < deadline:
             time.sleep(0.05)
-            sizes = self.traces_in.sizes()
+            sizes = traces_in.sizes()
             for path in sorted(sizes.keys() - old - whole.keys()):
-                if self.routes.other_files and re.search(self.routes.other_files, path.name):
+                if self._routes.other_files and re.search(self._routes.other_files, path.name):
                     continue
-                if sizes[path] == last_sizes.get(path) and (has_kernels := _scan(path)) is not None:
-                    whole[path] = has_kernels
+                if sizes[path] == last_sizes.get(path) and (found := has_kernels(path)) is not None:
+                    whole[path] = found
             last_sizes = sizes
         return dict(sorted(whole.items()))
-
-
-def _scan(path: Path) -> bool | None:
-    """Whether a trace holds a kernel; None while it is still being written."""
-    has_kernels, tail = False, b""
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            while block := file.read(1 << 20):
-                has_kernels = has_kernels or bool(KERNEL.search(tail + block))
-                tail = (tail + block)[-256:]
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        return None
-    return has_kernels if tail.rstrip().endswith(b"}") else None
-
-
-def _copy(traces: list[Path], folder: Path) -> list[Path]:
-    for trace in traces:
-        with replacing(folder / trace.name, 0o600) as partial:
-            shutil.copyfile(trace, partial)
-    return [folder / trace.name for trace in traces]

@@ -53,7 +53,7 @@ def _require_copy(root: Path) -> None:
 def _ranks(root: Path, pid: int) -> list[int]:
     from nsyspipe.audit.host import Host
     from nsyspipe.audit.ranks import in_copy
-    from nsyspipe.capture.processes import find_tree
+    from nsyspipe.capture.tree import find_tree
 
     host = Host(root)
     if not host.exists(f"/proc/{pid}"):

@@ -14,7 +14,7 @@ app = typer.Typer()
 @app.command()
 def doctor(
     pid: Annotated[
-        list[int] | None, typer.Option(min=1, help="Any pid of the server, to check it too.")
+        list[int] | None, typer.Option(min=1, help="Any pid of the server, if several run.")
     ] = None,
     url: Annotated[str | None, typer.Option("--url", metavar="URL", help="As for `capture`.")] = None,
     host: places.Hosts = None,
@@ -25,16 +25,16 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check that a capture would work. The server is not touched."""
-    from nsyspipe.capture.preflight.doctor import check_machine, check_server
+    from nsyspipe.capture.preflight.doctor import check
 
     if there := places.recorders(pid, host, pod, container, sudo, privileged):
         with there:
             checks = there.doctor(url)
     else:
-        checks = check_server(pid[0], url) if pid else check_machine()
+        checks = check(pid[0] if pid else None, url)
     if as_json:
-        print(json.dumps({"schema": 1, "checks": [asdict(check) for check in checks]}, indent=2))
+        print(json.dumps({"schema": 1, "checks": [asdict(each) for each in checks]}, indent=2))
     else:
         print(*table([(c.status, c.name, c.text.replace("\n", " ")) for c in checks], "<<<"), sep="\n")
-    if failed := [check.name for check in checks if check.status == "failed"]:
+    if failed := [each.name for each in checks if each.status == "failed"]:
         raise NsyspipeError(f"a capture would fail on: {', '.join(failed)}.")

@@ -74,6 +74,7 @@ class ServerType:
     no_graphs_or_no_overlap: ClassVar[Settings] = {}  # any one of these values turns one of the two off
     decode_node: ClassVar[Settings] = {}  # the value that makes it that node of a prefill/decode pair
     prefill_node: ClassVar[Settings] = {}
+    prefill_chunk_flag: ClassVar[str | None] = None  # the most tokens that one step prefills
     numa_flag: ClassVar[str | None] = None  # binds a rank's CPUs and memory to its GPU's NUMA node
     launch_variables: ClassVar[Mapping[str, str]] = {}  # what it needs in order to run under `nsys launch`
 
@@ -105,6 +106,14 @@ class ServerType:
     def read_counters(self, get: Get, flags: Settings) -> list[Counters]:
         """One for each replica. Empty if the server does not tell."""
         return []
+
+    def is_follower(self, settings: Settings) -> bool:
+        """Whether this is a further node of a server that spans machines, where requests go to the first."""
+        return False
+
+    def replicas_meet(self, flags: Settings, model_config: Settings | None) -> bool:
+        """Whether its data-parallel replicas may share collectives, so that an idle one runs empty steps."""
+        return True
 
     def mixes_prefill(self, flags: Settings) -> bool:
         """Whether a step that prefills also decodes the running requests."""

@@ -12,6 +12,7 @@ class Call:
     body: dict[str, Any] | list[Any] | None = None
     admin: bool = False
     timeout_s: float = 10
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Counters:
     running: int
     waiting: int
     totals: StepTotals | None = None
+    cache_tokens: int | None = None  # what its KV cache holds, where requests must reserve their share
 
 
 def json_object(text: str | bytes) -> dict[str, Any]:

@@ -20,6 +20,12 @@ class Title:
         return int(match[1]) if match else None
 
     @property
+    def replica(self) -> int | None:
+        """Its number under data parallelism. SGLang's `_MOE_DP1` is another division."""
+        match = re.search(r"(?<!_MOE)_DP(\d{1,5})(?!\d)", self.text)
+        return int(match[1]) if match else None
+
+    @property
     def position(self) -> list[int]:
         """All its numbers, such as those of `_DP1_PP0_TP3`. Ranks are in their order."""
         return [int(number) for number in re.findall(r"_[A-Z]+(\d{1,6})", self.text)]

@@ -74,13 +74,14 @@ def assign_ranks(recordings: Sequence[Recording], manifest: Manifest | None) -> 
     declared = max(len(ranks), *(r.expected_ranks or 0 for r in recordings))
     expected = max(declared, len(by_number)) if declared else max(by_number) + 1
     recorded = {number for number, s in by_number.items() if s.worker}
-    if len(recorded) < expected:
+    accounted = recorded | set(manifest.idle_ranks if manifest else ())
+    if len(accounted) < expected:
         numbers = sorted(
             {*by_number, *([r.rank for r in ranks] or range(min(expected, len(recorded) + _MAX_LISTED + 1)))}
         )
         text = (
             f"Only {len(recorded)} of {expected} ranks have kernels in the trace (missing: "
-            f"{_listed([n for n in numbers if n not in recorded])}), so a straggler among the others cannot "
+            f"{_listed([n for n in numbers if n not in accounted])}), so a straggler among the others cannot "
             "be seen. Give every rank's file, or capture again."
         )
         notices.append(Notice("missing_ranks", text))

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from nsyspipe.capture import gpus
-from nsyspipe.capture.processes import Tree
+from nsyspipe.capture.tree import Tree
 from nsyspipe.trace.manifest import GpuUser, RankProcess
 
 A, B, FRONT_END, STRANGER = range(5_000_000, 5_000_004)  # above any real pid

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from nsyspipe.capture.processes import find_tree
+from nsyspipe.capture.tree import find_tree
 from nsyspipe.errors import NsyspipeError
 
 pytest.importorskip("setproctitle")
@@ -93,3 +93,55 @@ def test_a_shell_with_two_servers_names_them():
 def test_a_program_without_a_gpu_is_refused():
     with tree("bash", leaves("top")) as pids, pytest.raises(NsyspipeError, match="below it uses a GPU"):
         find_tree(pids["bash"])
+
+
+def test_a_worker_takes_its_replica_from_its_engine():
+    engines = {
+        f"VLLM::EngineCore_DP{n}": leaves(*(f"VLLM::Worker_TP{tp}{' ' * n}" for tp in (1, 0))) for n in (1, 0)
+    }
+    with tree("vllm serve", engines) as pids:
+        found = [(rank.pid, rank.replica) for rank in find_tree(pids["vllm serve"]).ranks]
+    assert found == [(pids[f"VLLM::Worker_TP{tp}{' ' * n}"], n) for n in (0, 1) for tp in (0, 1)]
+
+
+RAY = """
+import json, os, socket, time
+from setproctitle import setproctitle
+
+def child(title, then):
+    if not os.fork():
+        setproctitle(title)
+        kept = then()
+        os.write(1, (json.dumps([title, os.getpid()]) + "\\n").encode())
+        time.sleep(300)
+
+ports = {name: socket.create_server(("127.0.0.1", 0)) for name in ("a0", "a1", "b0")}
+
+def actors():
+    for name, port in ports.items():
+        child(f"ray::RayWorkerProc.run {name}", port.accept)
+
+def engine(server):
+    def connect():
+        return [socket.create_connection(p.getsockname()) for name, p in ports.items() if server in name]
+    return lambda: child(f"VLLM::EngineCore {server}", connect)
+
+child("raylet", actors)
+for server in "ab":
+    child(f"vllm serve {server}", engine(server))
+time.sleep(300)
+"""
+
+
+def test_rays_workers_belong_to_the_engine_that_is_connected_to_them():
+    with subprocess.Popen([sys.executable, "-c", RAY], stdout=subprocess.PIPE, process_group=0) as root:
+        try:
+            pids = dict(json.loads(root.stdout.readline()) for _ in range(8))
+            workers = sorted(pids[f"ray::RayWorkerProc.run a{n}"] for n in range(2))
+            for pid in (pids["vllm serve a"], pids["VLLM::EngineCore a"], workers[1]):
+                found = find_tree(pid)
+                assert (found.root.pid, [rank.pid for rank in found.ranks]) == (pids["vllm serve a"], workers)
+            with pytest.raises(NsyspipeError, match="several servers"):
+                find_tree(pids["raylet"])
+        finally:
+            os.killpg(root.pid, signal.SIGKILL)

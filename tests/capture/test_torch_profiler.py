@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from nsyspipe.capture.load.steady import Load, check_tokens_flow
+from nsyspipe.capture.load.health import check_tokens_flow
+from nsyspipe.capture.load.steady import Load
+from nsyspipe.capture.request import Progress
 from nsyspipe.capture.server.discovery import find_server
-from nsyspipe.capture.torch_profiler import profile_with_torch
+from nsyspipe.capture.torch_profiler import TEST_STEPS, Profiler
 from nsyspipe.errors import NsyspipeError
 from tests.capture.scripted import models, program, scripted
 from tests.refserver.running import refserver, wait_for
@@ -29,9 +31,7 @@ def profile(tmp_path):
 
     def run(server, ranks=None, timeout_s=60):
         try:
-            return profile_with_torch(
-                server, folder, steps=7, ranks=ranks, progress=print, step_ms=5, timeout_s=timeout_s
-            )
+            return Profiler(server, ranks, timeout_s).record(folder, 7, 5, Progress())
         except NsyspipeError as error:
             for left in re.findall(r"/tmp/nsyspipe-torch-\w+", str(error)):
                 shutil.rmtree(left)
@@ -71,7 +71,7 @@ def test_start_says_yes_stop_times_out_and_the_folder_stays_empty(running, serve
         profile(server, timeout_s=2)
     for part in ("0 of 2 ranks", "/stop_profile did not answer", "without --via torch"):
         assert part in str(raised.value)
-    assert capsys.readouterr().out == "testing the server's profiler on one step\n"
+    assert capsys.readouterr().err.count("\n") == 1, "a window followed the failed test"
     assert running.post("/stop_profile", key="admin")[0] == 500
     assert check_tokens_flow(server) > 0
 
@@ -129,7 +129,7 @@ def test_vllms_files_are_told_from_old_ones_and_from_the_front_ends(vllm, profil
     with scripted(writes(vllm.folder, files)) as http:
         traces = profile(find_server([vllm.pid], http.url))
     assert [trace.name[:6] for trace in traces] == ["rank0.", "rank1."]
-    assert [body["max_iterations"] for body in http.bodies("POST /start_profile")] == [1, 7]
+    assert [body["max_iterations"] for body in http.bodies("POST /start_profile")] == [TEST_STEPS, 7]
     assert len(http.bodies("POST /stop_profile")) == 2
 
 
@@ -138,7 +138,7 @@ def test_vllms_window_is_sized_by_the_step_and_its_metrics_are_not_read_while_it
         server = find_server([vllm.pid], http.url)
         http.received.clear()
         # At a guessed step time this window would take an hour.
-        profile_with_torch(server, tmp_path, steps=10_000, ranks=1, progress=print, step_ms=0.001)
+        Profiler(server, 1).record(tmp_path, 10_000, 0.001, Progress(assume_yes=True))
     assert [route.partition("/")[2] for route, _, _ in http.received] == ["start_profile", "stop_profile"] * 2
 
 
@@ -151,7 +151,7 @@ def test_no_window_follows_a_test_whose_stop_timed_out_after_its_files_came(vllm
         done.wait(60)
 
     with scripted(routes | {"POST /stop_profile": stop}) as http:
-        with pytest.raises(NsyspipeError, match=r"did not answer in 2 s\. That was for one step"):
+        with pytest.raises(NsyspipeError, match=r"did not answer in 2 s\. That was for a few steps"):
             profile(find_server([vllm.pid], http.url), timeout_s=2)
         done.set()
     assert len(http.bodies("POST /start_profile")) == 1
@@ -170,9 +170,9 @@ def test_a_rank_whose_file_is_cut_fails_the_capture_and_the_others_are_saved(vll
 PROFILES = """
 import pathlib, sys
 from nsyspipe.capture.server.discovery import find_server
-from nsyspipe.capture.torch_profiler import profile_with_torch
+from nsyspipe.capture.torch_profiler import Profiler, Progress
 server = find_server([int(sys.argv[1])], sys.argv[2])
-profile_with_torch(server, pathlib.Path(sys.argv[3]), steps=1, ranks=1, progress=print, step_ms=100_000)
+Profiler(server, 1).record(pathlib.Path(sys.argv[3]), 1, 100_000, Progress())
 """
 
 
@@ -203,3 +203,41 @@ def test_the_servers_user_owns_the_folder_that_it_must_write_to(profile):
         ]
     assert owners == [(65534, 0o700)] * 2
     assert http.bodies("POST /stop_profile") == []
+
+
+def clocked(folder, step_s, export_s_a_step):
+    """As vLLM 0.26: it records until it is stopped, and answers the stop once the trace is written."""
+    began, recorded = [], []
+
+    def stop(_):
+        steps = int((time.monotonic() - began[-1]) / step_s)
+        recorded.append(steps)
+        marker = {"cat": "user_annotation", "name": "execute_context_0(0)_generation_1(1)"}
+        spans = [{"ts": step * step_s * 1e6, "dur": step_s * 1e6} for step in range(steps)]
+        events = [kind | span for span in spans for kind in (marker, {"cat": "kernel"})]
+        time.sleep(steps * export_s_a_step)
+        (folder / f"rank0.{time.time_ns()}.pt.trace.json").write_text(json.dumps({"traceEvents": events}))
+        return ""
+
+    start = {"POST /start_profile": lambda _: began.append(time.monotonic()) or ""}
+    return models("vllm") | start | {"POST /stop_profile": stop}, recorded
+
+
+@pytest.mark.parametrize("untraced_ms", [12, 60])
+def test_a_window_that_the_clock_ends_has_about_the_steps_that_were_asked_for(vllm, tmp_path, untraced_ms):
+    routes, recorded = clocked(vllm.folder, step_s=0.02, export_s_a_step=0)
+    with scripted(routes) as http:
+        Profiler(find_server([vllm.pid], http.url), 1).record(tmp_path, 50, untraced_ms, Progress())
+    assert 50 <= recorded[1] <= 70
+
+
+def test_a_long_freeze_is_asked_about_first_and_reported_afterwards(vllm, tmp_path, capsys):
+    routes, recorded = clocked(vllm.folder, step_s=0.02, export_s_a_step=0.07)
+    with scripted(routes) as http:
+        profiler = Profiler(find_server([vllm.pid], http.url), 1)
+        with pytest.raises(NsyspipeError, match="--yes"):
+            profiler.record(tmp_path, 50, 10, Progress())
+        assert len(recorded) == 1
+        profiler.record(tmp_path, 50, 10, Progress(assume_yes=True))
+    told = re.findall(r"warning: .* for ([\d.]+) s", capsys.readouterr().err)
+    assert float(told[-1]) == pytest.approx(recorded[-1] * 0.07, rel=0.2)

@@ -133,7 +133,7 @@ def canary(server, seconds, checks, _rates):
 def sampler(server, seconds, checks, rates):
     """Each trial starts py-spy anew. Stopped and continued, it would hurry to make up its samples."""
     from nsyspipe.capture import sampler as product
-    from nsyspipe.capture.processes import find_tree
+    from nsyspipe.capture.tree import find_tree
 
     program, pid = product.find_py_spy(), find_tree(server.pid).ranks[0].pid
     rates, seeded, start_s = [0, *(rates or [product.RATE_HZ])], random.Random(0), [0.05]

@@ -129,9 +129,24 @@ def _intervals(replica: Sequence[Counters]) -> list[Interval]:
     return found
 
 
-def running_on_a_replica(server: Server, own_requests: int = 0) -> float | None:
-    """The mean over the replicas that have any. A counter may lag behind `own_requests`, which do run."""
-    if not (replicas := server.counters()):
-        return None
-    busy = [replica.running for replica in replicas if replica.running]
-    return max(fmean(busy or [0]), own_requests / len(replicas), min(own_requests, 1))
+def running_on_a_replica(replicas: Sequence[Counters], own_requests: int = 0) -> float:
+    """The mean over the replicas that have any. A counter may lag behind the `own_requests` of each."""
+    return max(fmean([replica.running for replica in replicas if replica.running] or [0]), own_requests)
+
+
+def idle_replicas(readings: Sequence[Sequence[Counters]]) -> set[int]:
+    """Those that had no request at any reading, and took no step between them, while another did."""
+    if len(readings) < 2:
+        return set()
+    replicas = list(zip(*readings, strict=False))
+    idle = {
+        number
+        for number, each in enumerate(replicas)
+        if all(not now.running and _requests_served(now) == _requests_served(each[0]) for now in each)
+    }
+    return idle if len(idle) < len(replicas) else set()
+
+
+def _requests_served(replica: Counters) -> float | None:
+    """Not its steps: an idle replica that shares experts with a busy one runs empty ones."""
+    return replica.totals.request_steps if replica.totals else None

@@ -18,6 +18,13 @@ PARTS = 5  # of the measured time, over whose means the spread is taken
 
 
 @dataclass(frozen=True)
+class Prefill:
+    ttft_ms: float  # the mean time to first token
+    spread_ms: float | None
+    pace_ms: float  # from one step to the next on average, the load's rests included
+
+
+@dataclass(frozen=True)
 class Measurement:
     step_ms: float | None  # None if the stream does not show how many tokens a step gives
     token_ms: float | None
@@ -27,6 +34,12 @@ class Measurement:
     spread_ms: float | None = None
     includes_prefill: bool = False
     notes: list[str] = field(default_factory=list)
+    prefill: Prefill | None = None  # in place of the decode step
+
+    @property
+    def pace_ms(self) -> float | None:
+        """About how long a step takes, for planning a window."""
+        return self.prefill.pace_ms if self.prefill else self.step_ms or self.token_ms
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from nsyspipe.servers.routes import Call, count, json_object, objects
 
 MAX_EVENT_BYTES = 1 << 20
 CONNECT_TIMEOUT_S = 10
+REPLICA_HEADER = "X-Data-Parallel-Rank"  # SGLang's and vLLM's way around their own load balancers
 
 
 class Rejected(NsyspipeError):
@@ -30,17 +31,21 @@ class Completion:
     prompt_tokens: int | None = None
     counted: bool = False  # the server counts tokens in every chunk; otherwise a chunk is taken for one
     total_tokens: int | None = None
+    first_token_at: float | None = None  # also if that token is the last, and so no arrival
     ended: bool = False
 
 
 class Stream:
     """Sends a request on a thread of its own, and with `repeat` sends it again whenever it ends."""
 
-    def __init__(self, client: Client, body: dict[str, Any], *, repeat: bool) -> None:
+    def __init__(
+        self, client: Client, body: dict[str, Any], *, repeat: bool, replica: int | None = None
+    ) -> None:
         self.completions = [Completion()]
         self.error: NsyspipeError | None = None
         self._client, self._repeat = client, repeat
-        self._call = Call("POST", "/v1/completions", body, timeout_s=CONNECT_TIMEOUT_S)
+        headers = {} if replica is None else {REPLICA_HEADER: str(replica)}
+        self._call = Call("POST", "/v1/completions", body, timeout_s=CONNECT_TIMEOUT_S, headers=headers)
         self._socket: socket.socket | None = None
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -108,6 +113,8 @@ class Stream:
         total = count(usage.get("completion_tokens"))
         completion.prompt_tokens = count(usage.get("prompt_tokens")) or completion.prompt_tokens
         completion.total_tokens = total or completion.total_tokens
+        if choice:
+            completion.first_token_at = completion.first_token_at or now
         if choice and not choice.get("finish_reason"):
             before = completion.arrivals[-1][1] if completion.arrivals else 0
             completion.counted = total is not None

@@ -9,7 +9,9 @@ from nsyspipe.capture.folders import make_private
 from nsyspipe.capture.load.command import load_command
 from nsyspipe.capture.load.counters import measure_traffic
 from nsyspipe.capture.load.measurement import Measurement, unknown_step
-from nsyspipe.capture.load.steady import MEASURE_S, Load
+from nsyspipe.capture.load.own import MEASURE_S, OwnLoad
+from nsyspipe.capture.load.prefill import PrefillLoad
+from nsyspipe.capture.load.steady import Load
 from nsyspipe.capture.request import Progress, Request
 from nsyspipe.capture.sampler import Sampled, sampling
 from nsyspipe.capture.server.live import Server
@@ -22,10 +24,13 @@ COMMAND_START_SECONDS = 120  # a benchmark may first load a tokenizer and a data
 BLIND_START_SECONDS = 5
 OWN_TRAFFIC_SECONDS = 10
 SAMPLING_SECONDS = 2  # 2,000 samples put a function that takes a fifth of the step within 5% or so
+SAMPLER_START_SECONDS = 0.5
 
 
-def own_load(server: Server, request: Request, warm_up: bool) -> Load:
-    return Load(server, batch=request.batch, context=request.context, steps=request.steps, warm_up=warm_up)
+def own_load(server: Server, request: Request, warm_up: bool, seconds: float = 0) -> OwnLoad:
+    kind = PrefillLoad if request.phase == "prefill" else Load
+    sizes = {"batch": request.batch, "context": request.context, "steps": request.steps}
+    return kind(server, seconds=seconds, warm_up=warm_up, **sizes)
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,11 @@ class Untraced:
 def measure_own(target: Target, request: Request, progress: Progress) -> Untraced:
     if not request.own_load:
         return Untraced()
-    progress.stage(f"measuring the untraced step at batch {request.batch}")
-    with own_load(target.server, request, warm_up=True) as load, _sampling(target, request) as sampled:
+    what = "time to first token" if request.phase == "prefill" else "step"
+    each = f" on each of {target.server.replicas} replicas" * (target.server.replicas > 1)
+    progress.stage(f"measuring the untraced {what} at batch {request.batch}{each}")
+    seconds = SAMPLER_START_SECONDS + SAMPLING_SECONDS if request.sampling else MEASURE_S
+    with own_load(target.server, request, True, seconds) as load, _sampling(target, request) as sampled:
         measurement = _announced(load.measure(SAMPLING_SECONDS if sampled.running else MEASURE_S), progress)
     return _untraced(measurement, sampled, progress)
 
@@ -81,6 +89,10 @@ def _announced(measurement: Measurement, progress: Progress) -> Measurement:
         spread = "" if measurement.spread_ms is None else f" ± {measurement.spread_ms:.2f}"
         prefill = ", prefills included" * measurement.includes_prefill
         progress.note(f"{measurement.step_ms:.2f}{spread} ms a step at batch {measurement.batch}{prefill}")
+    if first := measurement.prefill:
+        spread = "" if first.spread_ms is None else f" ± {first.spread_ms:.2f}"
+        sizes = f"{measurement.batch} prompts of " * (measurement.batch > 1) + f"{measurement.context} tokens"
+        progress.note(f"{first.ttft_ms:.2f}{spread} ms to the first token of {sizes}")
     for note in measurement.notes:
         progress.warn(note)
     return measurement

@@ -5,19 +5,30 @@ import tempfile
 from pathlib import Path
 
 from nsyspipe.capture.attach import join
+from nsyspipe.capture.finder import NoServer, find_only_server
 from nsyspipe.capture.folders import only_capture_of
 from nsyspipe.capture.gpus import Gpus, read_gpus
 from nsyspipe.capture.preflight import checks
 from nsyspipe.capture.preflight.checks import Caution, Check
 from nsyspipe.capture.preflight.target_checks import check_for_nsys
 from nsyspipe.capture.preflight.trial import open_tried_session
-from nsyspipe.capture.processes import Process, find_tree, read_process
+from nsyspipe.capture.processes import Process, read_process
 from nsyspipe.capture.record import needed_bytes
 from nsyspipe.capture.request import Request
 from nsyspipe.capture.target import find_target
+from nsyspipe.capture.tree import find_tree
 from nsyspipe.support.nsys import find_nsys
 
-USUAL_CAPTURE = Request(pid=0, folder=Path())
+USUAL_CAPTURE = Request(pid=None, folder=Path())
+
+
+def check(pid: int | None, url: str | None) -> list[Check]:
+    """Without a pid, the only server there is checked, or else the machine alone."""
+    try:
+        pid = pid or find_only_server()
+    except NoServer as error:
+        return [Check("server", "warning", str(error)), *check_machine()]
+    return check_server(pid, url)
 
 
 def check_machine() -> list[Check]:
@@ -38,14 +49,15 @@ def check_server(pid: int, url: str | None) -> list[Check]:
     tree = find_tree(pid)
     with only_capture_of(tree.ranks[0].pid):
         target = find_target(tree, url)
-        found = [*check_for_nsys(target, for_load=False), _disk(target.temp, len(tree.ranks))]
+        found = [Check("server", "ok", target.summary), *check_for_nsys(target, for_load=False)]
+        found += [_disk(target.temp, len(tree.ranks))]
         if not target.session and all(check.status != "failed" for check in found):
             found.append(checks.run("attach", lambda: _trial(target.nsys, tree.rank_processes, target.gpus)))
     # A capture can do without requests of its own.
     found.append(
         checks.run("load", lambda: f"requests go to {target.server.require_load().url}", needed=False)
     )
-    return found + [Check("server", "warning", note) for note in target.server.notes]
+    return found + [Check("settings", "warning", note) for note in target.server.notes]
 
 
 def _disk(temp: Path, ranks: int) -> Check:

@@ -25,8 +25,9 @@ RESTART = "Restart the server, with `nsyspipe launch` if you can."
 
 def check_for_nsys(target: Target, for_load: bool) -> list[Check]:
     """With `for_load`, the capture is to send requests of its own."""
-    found = [checks.run("ranks", lambda: _ranks(target))]
-    for name, check in (("container", _same_container), ("session", _session), ("nsys", _working_nsys)):
+    found = []
+    needed = {"container": _same_container, "ranks": _ranks, "session": _session, "nsys": _working_nsys}
+    for name, check in needed.items():
         found.append(checks.run(name, lambda: check(target)))  # noqa: B023
         if found[-1].status == "failed":
             return found
@@ -53,12 +54,15 @@ def _working_nsys(target: Target) -> str:
 
 
 def _ranks(target: Target) -> str:
-    ranks = target.tree.ranks
-    if idle := [target.tree.describe(p.pid) for p in target.tree.rank_processes if not p.uses_gpu()]:
-        raise Caution(f"no CUDA context in {', '.join(idle)}. Wait until the server has loaded its model.")
-    pids = ", ".join(str(rank.pid) for rank in ranks)
-    processes = f"{len(ranks)} GPU process{'es' * (len(ranks) > 1)}"
-    return f"{target.server.type.name or 'a program'} with {processes}: {pids}"
+    without = [process for process in target.tree.rank_processes if not process.uses_gpu()]
+    if not without:
+        return f"a CUDA context in each: pid {', '.join(str(rank.pid) for rank in target.tree.ranks)}"
+    lack = f"no CUDA context in {', '.join(target.tree.describe(process.pid) for process in without)}"
+    if target.server.flags.get("device") == "none":
+        raise Caution(f"{lack}: the reference server only sleeps with --device none.")
+    elsewhere = " If its workers run on other machines, as under Ray, capture there."
+    is_engine = without[0].title.role == "engine"
+    raise NsyspipeError(f"{lack}. Wait until the server has loaded its model.{elsewhere * is_engine}")
 
 
 def _same_container(target: Target) -> str:

@@ -16,12 +16,13 @@ from typing import IO, Any
 
 from nsyspipe.audit import audit
 from nsyspipe.capture.nodes import Meeting, Nodes
-from nsyspipe.capture.preflight.doctor import check_machine, check_server
-from nsyspipe.capture.processes import descendants, find_tree, read_process
+from nsyspipe.capture.preflight.doctor import check
+from nsyspipe.capture.processes import descendants, read_process
 from nsyspipe.capture.remote.channel import SILENCE_SECONDS, Channel, Message
 from nsyspipe.capture.request import Progress, Request
 from nsyspipe.capture.stop import watchdog
 from nsyspipe.capture.take import TakeFailed, take
+from nsyspipe.capture.tree import find_tree
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.cache import cache_folder
 
@@ -141,10 +142,7 @@ def _take(order: Message, folder: Path, progress: Progress) -> Any:
 
 
 def _doctor(order: Message, *_: object) -> Any:
-    return [
-        asdict(check)
-        for check in (check_server(**order["server"]) if order["server"]["pid"] else check_machine())
-    ]
+    return [asdict(found) for found in check(**order["server"])]
 
 
 def _audit(order: Message, *_: object) -> Any:

@@ -59,7 +59,7 @@ class Client:
 
     def send(self, connection: http.client.HTTPConnection, call: Call) -> http.client.HTTPResponse:
         key = (call.admin and self.admin_key) or self.api_key
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = call.headers | ({"Authorization": f"Bearer {key}"} if key else {})
         body = None
         if call.body is not None:
             body, headers["Content-Type"] = json.dumps(call.body).encode(), "application/json"

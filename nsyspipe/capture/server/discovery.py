@@ -26,15 +26,22 @@ def find_server(pids: Sequence[int], url: str | None = None) -> Server:
     if not processes:
         raise NsyspipeError("the server has ended.")
     front_end, own, models = _find_port(processes)
+    follower = front_end.title.server.is_follower(read_settings(front_end, front_end.title.server)[0])
+    if follower:  # its port, if it has one, says yes to health checks and knows nothing else
+        own = models = None
     if given:
         models = given.ask("/v1/models")
     cards = [card for card in objects(models and models.json.get("data")) if isinstance(card.get("id"), str)]
     server = Server(front_end, _server_type(processes, cards), client=given or own, control=own or given)
+    server.follower = follower
     settings, gap = read_settings(front_end, server.type)
+    of_this_node = {name: settings[name] for name in ("node_rank",) if name in settings}
     card = _model_card(cards, settings, server.type)
     server.served_name = card.get("id") or settings.get("model_path")
     try:
-        settings |= flatten(server.type.ask_settings(server.control.ask) if server.control else {})
+        settings |= (
+            flatten(server.type.ask_settings(server.control.ask) if server.control else {}) | of_this_node
+        )
     except NsyspipeError as error:
         server.notes.append(f"The server did not tell its settings, so those left unset are unknown: {error}")
     if gap:
@@ -43,8 +50,9 @@ def find_server(pids: Sequence[int], url: str | None = None) -> Server:
         settings["model_path"] = path
     _describe(server, settings, processes, all_read=not gap)
     _read_model(server, settings, card)
-    routed = bool(server.decode_node and given and not _is_own(given, own))
+    routed = bool((server.decode_node or server.prefill_node) and given and not _is_own(given, own))
     server.load_refusal = _load_refusal(server, models, routed)
+    _count_replicas(server, processes)
     return server
 
 
@@ -130,6 +138,14 @@ def _describe(server: Server, settings: Settings, processes: list[Process], all_
     server.profile_folder = server.type.profile_folder(settings, server.front_end.variable)
 
 
+def _count_replicas(server: Server, processes: list[Process]) -> None:
+    """Counters first: with a balancer outside, a front end has fewer replicas than its flags say."""
+    counters = server.counters()
+    titled = {process.title.replica for process in processes} - {None}
+    server.replicas = len(counters) or len(titled) or server.type.serving(server.flags).dp
+    server.cache_tokens = min((each.cache_tokens for each in counters if each.cache_tokens), default=None)
+
+
 def _read_model(server: Server, settings: Settings, card: Mapping[str, Any]) -> None:
     if name := settings.get("model_path"):
         try:
@@ -144,13 +160,17 @@ def _read_model(server: Server, settings: Settings, card: Mapping[str, Any]) -> 
 
 
 def _load_refusal(server: Server, models: Reply | None, routed: bool) -> str | None:
-    if server.decode_node and not routed:
+    if (server.decode_node or server.prefill_node) and not routed:
         return (
-            "this is the decode node of a prefill/decode pair, which takes requests only through its router. "
+            f"this is the {'decode' if server.decode_node else 'prefill'} node of a prefill/decode pair, "
+            "which takes requests only through its router. "
             f"Give the router's address with --url, {OTHER_LOADS}"
         )
-    if server.prefill_node:
-        return "this is the prefill node of a prefill/decode pair: it never decodes. Capture the decode node."
+    if server.follower and not server.client:
+        return (
+            "this is a further node of a server that spans machines, and only the first takes requests. "
+            f"Give the first node's address with --url, {OTHER_LOADS}"
+        )
     if not server.client or not models:
         why = (
             "no HTTP port was found: the server may be starting, be another user's, or have none"

@@ -11,7 +11,7 @@ from nsyspipe.capture.server.settings import Flags, without_credentials
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.servers import GENERIC, known_servers
 from nsyspipe.servers.generic import ServerType
-from nsyspipe.servers.routes import Counters, Reply
+from nsyspipe.servers.routes import Counters, Reply, count
 
 COUNTERS_TIMEOUT_S = 3  # they are also read while nsys records
 
@@ -28,12 +28,16 @@ class Server:
     model_config: dict[str, Any] | None = None
     context_length: int | None = None
     tp: int | None = None
+    replicas: int = 1  # data-parallel ones, on all nodes
+    cache_tokens: int | None = None  # of one replica, where requests must reserve their share
     flags: Flags = field(default_factory=dict)
     speculative: bool | None = None  # None where that cannot be seen from outside
     decode_node: bool = False
     prefill_node: bool = False
+    follower: bool = False  # a further node of a server that spans machines
     profile_folder: str | None = None  # for PyTorch traces, where it is fixed at launch
     last_load: tuple[float, int] | None = None  # when it was closed, and the requests that were not its own
+    proven_request: dict[str, Any] | None = None  # a short one of ours that it has answered
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -43,6 +47,15 @@ class Server:
     @property
     def model(self) -> str | None:
         return without_credentials(self.served_name) if self.served_name else None
+
+    @property
+    def prefill_chunk(self) -> int | None:
+        return count(self.flags.get(self.type.prefill_chunk_flag or "")) or None
+
+    def replica_for(self, request: int) -> int | None:
+        """Which replica the request of this number is to ask for. A pair's router decides by itself."""
+        is_routed = self.decode_node or self.prefill_node
+        return request % self.replicas if self.replicas > 1 and not is_routed else None
 
     def require_load(self) -> Client:
         if self.load_refusal or not self.client:

@@ -119,6 +119,7 @@ class SGLang(ServerType):
     }
     decode_node: ClassVar[Settings] = {"disaggregation_mode": "decode"}
     prefill_node: ClassVar[Settings] = {"disaggregation_mode": "prefill"}
+    prefill_chunk_flag = "chunked_prefill_size"
     numa_flag = "--numa-node"
 
     default_port = 30000
@@ -150,6 +151,12 @@ class SGLang(ServerType):
     def mixes_prefill(self, flags: Settings) -> bool:
         return bool(flags.get("enable_mixed_chunk"))
 
+    def is_follower(self, settings: Settings) -> bool:
+        return bool(count(settings.get("node_rank")))
+
+    def replicas_meet(self, flags: Settings, model_config: Settings | None) -> bool:
+        return read_serving(flags).dp > 1
+
     def read_counters(self, get: Get, flags: Settings) -> list[Counters]:
         """The scheduler publishes them after each prefill and after every 15 decode steps."""
         replicas = []
@@ -160,7 +167,8 @@ class SGLang(ServerType):
             )
             if running is None or queued is None or unreceived is None:
                 return []
-            replicas.append(Counters(running, queued + unreceived, _step_totals(load, flags)))
+            cache_tokens = count(load.get("max_total_num_tokens")) or None
+            replicas.append(Counters(running, queued + unreceived, _step_totals(load, flags), cache_tokens))
         return replicas
 
     def profile_request(self, steps: int, folder: str) -> dict[str, Any]:

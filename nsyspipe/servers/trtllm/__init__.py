@@ -58,6 +58,7 @@ class TensorRtLlm(ServerType):
         "cuda_graph_config": False,
     }
     decode_node: ClassVar[Settings] = {"server_role": "generation"}
+    prefill_chunk_flag = "max_num_tokens"
 
     default_port = 8000
     owned_by = "tensorrt_llm"

@@ -17,7 +17,8 @@ class Vllm(ServerType):
     title = "vLLM"
     processes = (  # VLLM_PROCESS_NAME_PREFIX replaces the word before the colons
         (r"\S+::Worker(_|$)", "rank"),
-        (r"\S+::EngineCor", "engine"),
+        (r"ray::RayWorker", "rank"),
+        (r"\S+::(DP(MoE)?)?EngineCor", "engine"),
         (r"vllm(\.entrypoints\..*)?$", "front end"),
         (r"VLLM::|\S+::APIServer", "helper"),
     )
@@ -101,6 +102,7 @@ class Vllm(ServerType):
     speculation_flags = ("speculative_config", "spec_method")
     no_graphs_or_no_overlap: ClassVar[Settings] = {"enforce_eager": True, "async_scheduling": False}
     decode_node: ClassVar[Settings] = {"kv_transfer_config.kv_role": "kv_consumer"}
+    prefill_chunk_flag = "max_num_batched_tokens"
     numa_flag = "--numa-bind"
     # As a library it forks its workers, and nsys does not follow a fork without an exec.
     launch_variables: ClassVar[Mapping[str, str]] = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
@@ -124,6 +126,17 @@ class Vllm(ServerType):
 
     def mixes_prefill(self, flags: Settings) -> bool:
         return True
+
+    def is_follower(self, settings: Settings) -> bool:
+        return settings.get("headless") is True
+
+    def replicas_meet(self, flags: Settings, model_config: Settings | None) -> bool:
+        """Those of a model with experts do, with or without --enable-expert-parallel."""
+        if not model_config:
+            return True
+        text = model_config.get("text_config")
+        sizes = {**model_config, **(text if isinstance(text, dict) else {})}
+        return any("expert" in name and size for name, size in sizes.items())
 
     def ask_settings(self, get: Get) -> Settings:
         settings = {"version": get("/version").json.get("version")}

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from nsyspipe.capture.load import counters
-from nsyspipe.capture.load.counters import measure_traffic, running_on_a_replica, step_from
+from nsyspipe.capture.load.counters import idle_replicas, measure_traffic, running_on_a_replica, step_from
 from nsyspipe.capture.server.discovery import find_server
 from nsyspipe.capture.server.live import Server
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.servers import server_named
-from nsyspipe.servers.routes import Counters, Reply
+from nsyspipe.servers.routes import Counters, Reply, StepTotals
 from tests.capture.rig import outside_client
 from tests.refserver.running import refserver
 
@@ -144,11 +144,27 @@ def test_a_server_that_stands_still_is_given_up_on(monkeypatch):
 
 @pytest.mark.parametrize(
     ("running", "own", "mean"),
-    [([16], 1, 16), ([4, 0, 6, 0], 0, 5), ([0], 0, 0), ([2], 3, 3), ([0, 0], 1, 1), ([], 1, None)],
+    [([16], 1, 16), ([4, 0, 6, 0], 0, 5), ([0], 0, 0), ([2], 3, 3), ([0, 0], 1, 1)],
 )
 def test_running_requests_are_those_of_one_busy_replica(running, own, mean):
-    server = SimpleNamespace(counters=lambda: [Counters(each, waiting=9) for each in running])
-    assert running_on_a_replica(server, own) == mean
+    assert running_on_a_replica([Counters(each, waiting=9) for each in running], own) == mean
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "idle"),
+    [
+        ([(3, 10), (0, 5)], [(3, 40), (0, 5)], {1}),
+        ([(3, 10), (0, 5)], [(3, 40), (0, 9)], set()),  # a request came and went
+        ([(3, 10), (0, 5)], [(3, 40), (1, 5)], set()),
+        ([(0, 10), (0, 5)], [(0, 10), (0, 5)], set()),
+    ],
+)
+def test_a_replica_is_idle_only_if_it_served_nothing(start, end, idle):
+    readings = [
+        [Counters(running, 0, StepTotals(when, served, 0, 0, None)) for running, served in reading]
+        for when, reading in enumerate((start, end))
+    ]
+    assert idle_replicas(readings) == idle
 
 
 @pytest.mark.slow

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 from nsyspipe.capture.load.command import load_command
+from nsyspipe.capture.load.health import check_tokens_flow
 from nsyspipe.capture.load.measurement import Decoding, interpret, pure_decode
-from nsyspipe.capture.load.steady import Load, check_tokens_flow
+from nsyspipe.capture.load.steady import Load
 from nsyspipe.capture.load.streams import Completion
 from nsyspipe.capture.server.discovery import find_server
 from nsyspipe.capture.server.live import Server
@@ -60,7 +61,7 @@ def test_a_batch_or_context_that_does_not_fit_is_refused(running):
         Load(server, context=1 << 20)
     with pytest.raises(NsyspipeError, match=r"answered 400 .* 32768 tokens"), Load(server, context=40_000):
         pass
-    with Load(server, batch=2), pytest.raises(NsyspipeError, match="only 2 of the 3"):
+    with Load(server, batch=2, seconds=60), pytest.raises(NsyspipeError, match="only 2 of the 3"):
         Load(server, batch=3, context=8, stall_s=2).__enter__()
     wait_for(lambda: server.open_requests() == 0)
 

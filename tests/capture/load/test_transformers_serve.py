@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from nsyspipe.capture.load.steady import VOCABULARY, Load, check_tokens_flow
+from nsyspipe.capture.load.health import check_tokens_flow
+from nsyspipe.capture.load.own import VOCABULARY
+from nsyspipe.capture.load.steady import Load
 from nsyspipe.capture.server.discovery import find_server
 from tests.refserver.running import process_tree, wait_for
 

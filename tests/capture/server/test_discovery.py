@@ -4,7 +4,8 @@ import shlex
 
 import pytest
 
-from nsyspipe.capture.load.steady import Load, check_tokens_flow
+from nsyspipe.capture.load.health import check_tokens_flow
+from nsyspipe.capture.load.steady import Load
 from nsyspipe.capture.processes import Process
 from nsyspipe.capture.server.client import base_url
 from nsyspipe.capture.server.discovery import find_server

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from nsyspipe.capture.load.steady import Load, check_tokens_flow
+from nsyspipe.capture.load.health import check_tokens_flow
+from nsyspipe.capture.load.steady import Load
 from nsyspipe.capture.server.discovery import find_server
 from nsyspipe.capture.stop import pause
 from nsyspipe.capture.stop.pause import paused
