@@ -16,7 +16,7 @@ OF_FINDING = {
     "graph_miss": _HOST_GAP | (_LINE == "launch call"),
     "graph_padding": _COMPUTE,
     "host_sync": _HOST_GAP | (_LINE == "sync call"),
-    "host_stall": _HOST_GAP & (pl.col("cause") != "graph_launch"),
+    "host_stall": _HOST_GAP,
     "slow_sampling": _LINE == "sampling",
     "bulk_copy": pl.col("bulk") & ~_COMM & (_LINE != "sampling"),
     "straggler": _COMM | _HOST_GAP,

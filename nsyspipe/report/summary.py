@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 
 from nsyspipe.analysis.kernels.symbols import short_name
+from nsyspipe.analysis.overhead import missed_ms
 from nsyspipe.report.document import Bar, Cell, Item, Part, Section, Table, brief_ms, count, ms
 from nsyspipe.report.wording import CAUSES, percent
 from nsyspipe.result import LINES, Attribution, Finding
@@ -39,7 +40,7 @@ def headline(result: Attribution) -> Section:
 def answer(result: Attribution) -> str:
     if not result.step_count:
         return f"No {result.phase} step found in this window of {brief_ms(result.step_ms)} ms."
-    step_ms = result.measured_ms or result.step_ms
+    step_ms = result.measured_ms + missed_ms(result) if result.measured_ms else result.step_ms
     text = f"A {result.phase} step takes {brief_ms(step_ms)} ms" + " while traced" * (not result.measured_ms)
     if not (floor := result.floor) or not floor.floor_ms:
         return f"{text}."
@@ -57,6 +58,8 @@ def _circumstances(result: Attribution) -> Iterator[str]:
         *_sizes(result),
     ]
     text = f"{', '.join(filter(None, facts))}."
+    if missed := missed_ms(result):
+        text += f" That includes {brief_ms(missed)} ms of slow steps that the measured step missed."
     other = "prefill" if result.phase == "decode" else "decode"
     if others := getattr(result.steps, other):
         text += f" `--phase {other}` explains its {count(others, f'{other} step')}."

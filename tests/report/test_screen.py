@@ -71,10 +71,20 @@ def test_the_floor_and_the_culprit_come_first(tmp_path):
 
 def test_the_ledger_has_no_empty_line_and_sums_to_the_step(result):
     rows = [line.split() for line in fitted(result, 120)]
-    shown = [(row[0], float(row[1]), row[3].count("█")) for row in rows if row and row[0] in LINES]
+    shown = [
+        (row[0], float(row[1]), row[3].count("█"))
+        for row in rows
+        if row and row[0] in LINES and row[1] != "operator"
+    ]
     assert {line for line, _, _ in shown} == {line for line, ms in result.ledger.items() if ms}
     assert sum(ms for _, ms, _ in shown) == pytest.approx(result.step_ms, abs=0.005)
     assert shown[:2] == [("host_gap", 1.667, 20), ("gemm", 1.117, 13)]
+
+
+def test_the_headline_counts_slow_steps_that_the_measured_step_missed():
+    result = nsyspipe.attribute(TRACES / "servers" / "sglang_hovering").document
+    headline_ms = float(re.search(r"[\d.]+", fitted(result, 100)[0])[0])
+    assert result.measured_ms < result.findings[0].ms < headline_ms <= result.step_ms
 
 
 @pytest.mark.parametrize("width", [60, 80, 120])
