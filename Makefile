@@ -4,8 +4,9 @@ VENV ?= .venv
 EXTRAS ?= dev,cluster,recipes
 CAPTURES ?= traces/captures
 BASELINE ?= $(CAPTURES)/baseline.json
-# The newest capture, unless TRACE names another.
-TRACE ?= $(patsubst %/manifest.json,%,$(lastword $(sort $(wildcard $(CAPTURES)/*/manifest.json))))
+# The newest capture or sweep, unless TRACE names another. A sweep holds a capture for each point.
+captures_in = $(patsubst %/manifest.json,%,$(wildcard $1/*/manifest.json))
+TRACE ?= $(lastword $(sort $(call captures_in,$(CAPTURES)) $(patsubst %/,%,$(dir $(call captures_in,$(CAPTURES)/*)))))
 
 BIN := $(VENV)/bin
 NSYSPIPE := $(BIN)/nsyspipe
@@ -14,13 +15,16 @@ INSTALLED := $(VENV)/.installed
 # The variable's value as one word for the shell, or an error that shows how to set it.
 need = $(if $($1),'$(subst ','\'',$($1))',$(error set $1, as in: make $@ $1=$2))
 option = $(if $($2),$1 $(call need,$2))
+comma := ,
+CAPTURE = $(NSYSPIPE) capture -o $(CAPTURES)/$$(date +%Y%m%d-%H%M%S) $(call option,--pid,PID) \
+	$(call option,--batch,BATCH) $(call option,--context,CONTEXT) $(ARGS)
 
-.PHONY: help setup demo test test-all lint benchmark doctor capture attribute report baseline diff floor audit bench prove-cures
+.PHONY: help setup demo test test-all lint benchmark doctor capture prefill sweep attribute report baseline diff floor audit bench prove-cures
 
 help: ## list the targets; ARGS adds flags to any command
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml hatch_build.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@
@@ -47,8 +51,16 @@ benchmark: setup ## time nsyspipe itself beside `nsys stats`
 doctor: setup ## check that a capture would work [PID]
 	@$(NSYSPIPE) doctor $(call option,--pid,PID) $(ARGS)
 
-capture: setup ## capture a live server into traces/captures [PID]
-	@$(NSYSPIPE) capture $(call option,--pid,PID) -o $(CAPTURES)/$$(date +%Y%m%d-%H%M%S) $(ARGS)
+capture: setup ## capture a live server's decode into traces/captures [PID, BATCH, CONTEXT]
+	@$(CAPTURE)
+
+prefill: CONTEXT ?= 8k
+prefill: setup ## capture its prefill, and explain the time to first token [CONTEXT=8k]
+	@$(CAPTURE) --phase prefill
+
+sweep: BATCH ?= $(if $(CONTEXT),,1$(comma)8$(comma)32)
+sweep: setup ## capture it at several sizes, and show what grows [BATCH=1,8,32, CONTEXT=1k,8k]
+	@$(CAPTURE)
 
 attribute: setup ## say where a step goes [TRACE]
 	@$(NSYSPIPE) attribute $(call need,TRACE,trace.sqlite) $(ARGS)

@@ -1,9 +1,11 @@
 import re
 from pathlib import Path
 
+import pytest
 import typer.main
 
 from nsyspipe.cli import app
+from tests import examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "traces" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,3 +42,15 @@ def test_every_command_and_flag_is_in_the_manual():
         if not any(re.search(rf"(?<![\w-]){spelling}(?![\w-])", manual) for spelling in spellings)
     ]
     assert missing == []
+
+
+@pytest.mark.parametrize("page", examples.PAGES, ids=lambda page: page.name)
+def test_the_outputs_shown_are_real(page):
+    assert page.read_text(encoding="utf-8") == examples.refreshed(page), "run `python -m tests.examples`"
+
+
+def test_the_demo_prints_what_the_readme_shows(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    _, report = cli("demo").stdout.split("\n\n", 1)
+    assert "--disable-overlap-schedule" in report
+    assert report in (ROOT / "README.md").read_text(encoding="utf-8")

@@ -61,7 +61,7 @@ def test_the_folder_holds_both_recipes(cli):
 def test_the_ledger(run_nsys, tmp_path):
     report = as_report("graph_kvcast", tmp_path)
     status, log = run_nsys(
-        "recipe", "nsyspipe_attribute", "--input", report, "--step-ms", 4.83, "--output", "out"
+        "recipe", "nsyspipe_attribute", "--input", report, "--step-ms", "4.83ms", "--output", "out"
     )
     assert status == 0, log
     expected = nsyspipe.attribute(report, step_ms=4.83).to_dict()

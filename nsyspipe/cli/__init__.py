@@ -28,11 +28,12 @@ from nsyspipe.support.streams import PipeSafe
 from nsyspipe.support.text import printable
 
 app = typer.Typer(
-    help="Find out where an LLM server's decode step goes, and what to fix first.",
+    help="Find out where an LLM server's step goes, and what to fix first.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 _MAIN = (capture, attribute, diff, demo, doctor, launch, scrub)
 _LAB = (floor, bench, audit, canary, classify, recipes, refserver)

@@ -3,6 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from nsyspipe.cli import units
 from nsyspipe.refserver.settings import Device, Fault, Settings
 
 app = typer.Typer()
@@ -23,7 +24,10 @@ def refserver(
     fault: Annotated[list[Fault] | None, typer.Option(help="Plant a fault. Repeat for several.")] = None,
     max_running_requests: Annotated[int, typer.Option(min=1, max=1024, help="Largest batch.")] = 16,
     max_total_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Cache that a replica's requests reserve their tokens in.")
+        int | None,
+        typer.Option(
+            metavar="N", parser=units.count, help="Cache that a replica's requests reserve their tokens in."
+        ),
     ] = None,
     step_ms: Annotated[float, typer.Option(min=0, max=60000, help="The sleep of --device none.")] = 5.0,
     api_key: Annotated[str | None, typer.Option(help="Key that requests must carry.")] = None,

@@ -1,7 +1,19 @@
+from argparse import ArgumentTypeError
 from pathlib import Path
 from typing import Any
 
 import nsyspipe_recipe
+
+
+def time_in_ms(typed: str) -> float:
+    from typer import BadParameter
+
+    from nsyspipe.cli import units
+
+    try:
+        return units.ms(typed)
+    except BadParameter as error:
+        raise ArgumentTypeError(error.message) from error
 
 
 class Attribute(nsyspipe_recipe.Recipe):
@@ -18,7 +30,7 @@ class Attribute(nsyspipe_recipe.Recipe):
     def get_argument_parser(cls) -> Any:
         parser = super().get_argument_parser()
         parser.add_recipe_argument(
-            "--step-ms", metavar="MS", type=float, help="The step as measured without tracing."
+            "--step-ms", metavar="MS", type=time_in_ms, help="The step as measured without tracing."
         )
         parser.add_recipe_argument(
             "--model", metavar="PATH", help="The model's config.json or folder: adds the floor."
