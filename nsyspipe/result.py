@@ -148,8 +148,15 @@ class Operator(Struct, kw_only=True):
         return self.floor_ms / self.own_ms if self.floor_ms and self.own_ms else None
 
 
+class Jump(Struct):
+    """Why a group's step is longer than the last one's by more than its requests explain."""
+
+    cause: str  # "graph": it launches in more parts. "padding": its graph has more rows than it has requests.
+    ms: Amount
+
+
 class Group(Struct):
-    """The steps of one batch."""
+    """The steps of one batch, or one capture of a sweep."""
 
     batch: Count | None  # None where nothing tells it
     steps: Count
@@ -158,15 +165,34 @@ class Group(Struct):
     tokens: Amount | None = None  # with a graph's padding
     launch: str | None = None  # "whole graph", "pieces" or "eager"
     operators: dict[str, Amount] = {}  # ms by role
+    jump: Jump | None = None
+    # In a sweep.
+    capture: str | None = None  # its folder's name
+    context: Count | None = None
+    measured_ms: Amount | None = None  # the untraced step; for prefill, the time to the first token
+    floor_ms: Amount | None = None
+    finding: str | None = None  # the first
+    finding_ms: Amount | None = None
 
 
 class Speculation(Struct):
-    """A step divided into the verify pass and everything else, which is there for the drafts."""
+    """The GPU's work in the draft passes and the verify pass, and its idle time before and within them."""
 
     draft_ms: Amount
     verify_ms: Amount
     tokens_per_step: Amount | None  # for one request; None where the capture did not measure it
     token_ms: Amount | None = None
+    draft_gap_ms: Amount = 0.0
+    verify_gap_ms: Amount = 0.0
+
+
+class FirstToken(Struct):
+    """The time from sending a capture's prompts until each has its first token."""
+
+    measured_ms: Amount  # without tracing
+    tokens: Count  # of all the prompts
+    steps: Amount  # that prefill them
+    outside_ms: Amount  # of those steps: HTTP, tokenising and scheduling
 
 
 class Excess(Struct):
@@ -188,11 +214,13 @@ class OneStep(Struct):
     typical_ms: Amount
     batch: Amount | None
     typical_batch: Amount | None
+    tokens: Amount | None
+    typical_tokens: Amount | None
     launch: str
     typical_launch: str
     ledger: dict[str, Amount]
     typical_ledger: dict[str, Amount]
-    # The largest excess first.
+    # The largest difference first.
     operators: list[Excess]
     kernels: list[Excess]
     host: list[Excess]
@@ -217,6 +245,7 @@ class Attribution(Struct, kw_only=True):
     batch: Amount | None = None
     batch_source: str | None = None
     tokens: Amount | None = None
+    tokens_source: str | None = None
     tokens_per_step: Amount | None = None  # for one request; over 1 with speculative decoding
     unexplained_ms: Amount
     overhead_ms: Amount = 0.0
@@ -238,6 +267,7 @@ class Attribution(Struct, kw_only=True):
     operators: list[Operator] = []
     groups: list[Group] = []
     speculation: Speculation | None = None
+    first_token: FirstToken | None = None
     step: OneStep | None = None
     floor: TraceFloor | None = None
     audit: dict[str, Any] | None = None

@@ -14,6 +14,7 @@ from nsyspipe.analysis.ledger.gaps import by_cause
 from nsyspipe.analysis.operations import IS_COMM
 from nsyspipe.analysis.operators.table import RoleTimes, time_roles
 from nsyspipe.analysis.phases import Phase
+from nsyspipe.analysis.speculation import time_in_passes
 from nsyspipe.analysis.steps.kinds import KIND
 from nsyspipe.result import BLOCKS, LINES, NS_PER_MS
 from nsyspipe.trace.model import Rank
@@ -43,6 +44,7 @@ class Account:
     roles: RoleTimes | None
     evidence: Evidence
     damage: Damage
+    passes: dict[str, float] | None  # of a speculative step
 
     @property
     def counted(self) -> pl.DataFrame:
@@ -95,6 +97,7 @@ def account_for(rank: Rank, peers: Peers, setting: Setting) -> Account:
         layer=structure.layer,
         roles=None if found.calls is None else time_roles(ops, shares, found.calls, step_count),
         evidence=evidence,
+        passes=time_in_passes(found),
         damage=assess_damage(rank, ops, of_phase),
     )
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from nsyspipe.analysis.account import Account
-from nsyspipe.analysis.known import Known
 from nsyspipe.analysis.steps.prefill import MOST_PADDING
 from nsyspipe.trace.manifest import Manifest
 
 
 def find_batch(
-    accounts: Sequence[Account], manifest: Manifest, known: Known
+    accounts: Sequence[Account], manifest: Manifest, speculates: bool
 ) -> tuple[float | None, str | None]:
     """The batch and its source.
 
@@ -20,11 +19,12 @@ def find_batch(
     if marked := mean_of(accounts, "requests"):
         return marked, "markers"
     # A speculative step has several tokens for each request.
-    tokens = None if known.speculates else mean_of(accounts, "tokens")
+    tokens = None if speculates else mean_of(accounts, "tokens")
+    sampled = None if speculates else mean_of(accounts, "batch")
     for count, source in ((manifest.running_requests, "counters"), (manifest.batch, "load")):
-        if count and (tokens is None or tokens / MOST_PADDING < count <= tokens):
+        if count and (tokens is None or min(sampled or tokens, tokens) / MOST_PADDING < count <= tokens):
             return float(count), source
-    return (tokens, "grids") if tokens else (None, None)
+    return (sampled or tokens, "grids") if sampled or tokens else (None, None)
 
 
 def mean_of(accounts: Sequence[Account], column: str) -> float | None:

@@ -15,10 +15,12 @@ from nsyspipe.analysis.ledger.busy import busy_shares
 from nsyspipe.analysis.ledger.gaps import GAP_LINES, Gaps, idle_gaps
 from nsyspipe.analysis.operations import IS_MATMUL, LINE, prepare
 from nsyspipe.analysis.operators.roles import Calls, Program, find_roles
-from nsyspipe.analysis.phases import Phase
+from nsyspipe.analysis.phases import PHASES, Phase
 from nsyspipe.analysis.steps.find import Overrides, find_steps
+from nsyspipe.analysis.steps.idle import waits_between_rounds
 from nsyspipe.analysis.steps.kinds import KIND
 from nsyspipe.analysis.steps.parts import PART
+from nsyspipe.analysis.steps.passes import verify_passes
 from nsyspipe.result import LINES, NS_PER_MS
 from nsyspipe.trace.model import Rank
 
@@ -50,6 +52,7 @@ class Examined:
     gaps: Gaps
     structure: Structure
     calls: Calls | None  # of each operator; with it `ops` has `role` and `layer`
+    verifies: pl.Series | None  # with speculation: for each operation, whether it is of the verify pass
 
 
 def examine(rank: Rank, peers: Peers, setting: Setting) -> Examined:
@@ -68,14 +71,42 @@ def examine(rank: Rank, peers: Peers, setting: Setting) -> Examined:
         ops = ops.with_columns(role, layer)
     shares = busy_shares(ops, found.table["start_ns"]).with_columns(analysed)
     gaps = idle_gaps(rank, ops, found.table["start_ns"])
-    # A wait for requests is no part of the prefill step in which it falls.
-    follows_prefill = found.table.select((KIND == "prefill") & (pl.col("idle_ns") > 0)).to_series()
-    is_wait = gaps.table.select(pl.sum_horizontal(GAP_LINES) > QUIET_NS).to_series()
-    is_wait &= follows_prefill.gather(gaps.table["step"]) & (of_phase.height > 0)
+    table, is_wait = _with_waits(found.table, gaps.table, ops["part"], setting.known)
+    is_wait &= of_phase.height > 0
     gaps = replace(gaps, table=gaps.table.with_columns(analysed & ~pl.lit(is_wait), is_wait=is_wait))
-    steps = _with_ledgers(found.table, shares, gaps.table).with_columns(analysed)
-    steps = _with_launches(steps, ops, structure.layers).with_columns(batch="requests")
-    return Examined(found.method, found.server, steps, ops, shares, gaps, structure, calls)
+    steps = _with_ledgers(table, shares, gaps.table).with_columns(analysed)
+    speculates = setting.known.speculates
+    verifies = None
+    if of_phase.height and phase.decodes:
+        verifies = verify_passes(ops, steps, structure.layers, speculates)
+    steps = _with_launches(steps, ops, structure.layers).with_columns(
+        _sizes(speculates or verifies is not None)
+    )
+    return Examined(found.method, found.server, steps, ops, shares, gaps, structure, calls, verifies)
+
+
+def _with_waits(
+    steps: pl.DataFrame, gaps: pl.DataFrame, parts: pl.Series, known: Known
+) -> tuple[pl.DataFrame, pl.Series]:
+    """The steps, and for each gap whether it is a wait for requests, which is no part of a counted step."""
+    ns = gaps.select(pl.sum_horizontal(GAP_LINES)).to_series()
+    if known.prompts:
+        is_wait = waits_between_rounds(gaps, parts, steps, known.prompts)
+        waits = pl.DataFrame({"step": gaps["step"], "idle_ns": ns}).filter(is_wait).group_by("step").sum()
+        return steps.update(waits, on="step"), is_wait
+    has_wait = steps.select(KIND.is_in(list(PHASES)) & (pl.col("idle_ns") > 0)).to_series()
+    return steps, (ns > QUIET_NS) & has_wait.gather(gaps["step"])
+
+
+def _sizes(speculates: bool) -> list[pl.Expr]:
+    """`batch`, the requests where the trace counts them, and `least_tokens`."""
+    sampled, tokens = pl.col("sampled"), pl.col("tokens")
+    # With speculation, the sampler has a row for each draft.
+    is_batch = (sampled <= tokens).fill_null(True) & (not speculates)
+    return [
+        pl.coalesce("requests", pl.when(is_batch).then(sampled)).alias("batch"),
+        pl.coalesce(tokens, "norm_rows").alias("least_tokens"),
+    ]
 
 
 def _with_ledgers(table: pl.DataFrame, shares: pl.DataFrame, gaps: pl.DataFrame) -> pl.DataFrame:

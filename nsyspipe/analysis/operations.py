@@ -29,6 +29,12 @@ ABSURD_NS = 1_000_000  # kernels of one stream overlap by microseconds, never by
 ABSURD_TIMES_USUAL = 50  # more than preemption or a larger batch makes of one kernel
 LONGEST_LAST_NS = 1_000_000_000  # nothing follows a stream's last kernels to show that they have ended
 
+# Traits that are read from the table of names, and need no column on every operation.
+_BY_NAME_ONLY = (
+    "fp4", "attends_prefill", "attends_decode", "grid_is_tokens", "gathers_rows", "grid_is_requests",
+    "grid_y_is_requests",
+)  # fmt: skip
+
 
 def describe_names(trace: Trace, rules: Rules) -> pl.DataFrame:
     """A row for each name of the trace, with its line and traits where an operation bears it."""
@@ -70,7 +76,7 @@ def prepare(rank: Rank, names: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFram
     """
     no_wait = pl.zeros(rank.ops.height, pl.Int64, eager=True)
     ops = rank.ops.rechunk().with_columns(
-        *names.drop("name_id", "name", "kind", "fp4").select(pl.all().gather(rank.ops["name_id"])),
+        *names.drop("name_id", "name", "kind", *_BY_NAME_ONLY).select(pl.all().gather(rank.ops["name_id"])),
         wait_ns=no_wait.scatter(waits["op"], waits["wait_ns"]),
         matched=pl.repeat(False, rank.ops.height, eager=True).scatter(waits["op"], waits["matched"]),
         weight=pl.repeat(None, rank.ops.height, dtype=pl.Float32, eager=True).scatter(

@@ -1,7 +1,8 @@
 """From a trace to its result: steps, ledger and layers on each rank, then the summary and the findings."""
 
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from nsyspipe.analysis.account import Account, account_for
@@ -11,13 +12,15 @@ from nsyspipe.analysis.executor import Map
 from nsyspipe.analysis.expected_floor import FloorOptions, expected_floor, expected_program
 from nsyspipe.analysis.findings import rank_findings
 from nsyspipe.analysis.findings.case import Case
+from nsyspipe.analysis.first_token import first_token, prefill_tokens
 from nsyspipe.analysis.kernels.classify import Rules
 from nsyspipe.analysis.known import Known
-from nsyspipe.analysis.ledger.across_ranks import compare_ranks, held_up_by_prefills
+from nsyspipe.analysis.ledger.across_ranks import Peers, compare_ranks, held_up_by_prefills
 from nsyspipe.analysis.operations import describe_names
 from nsyspipe.analysis.operators.table import operator_table
 from nsyspipe.analysis.overhead import profiler_cost
-from nsyspipe.analysis.phases import DECODE, Phase
+from nsyspipe.analysis.phases import DECODE, PHASES, PREFILL, Phase
+from nsyspipe.analysis.speculation import speculation_of
 from nsyspipe.analysis.steps.find import Overrides
 from nsyspipe.analysis.summary import summarise
 from nsyspipe.analysis.verdict import verdict
@@ -36,7 +39,7 @@ class Options:
     """What the user says."""
 
     rules: Rules
-    phase: Phase = DECODE
+    phase: Phase | None = None  # by default the capture's, or prefill if the window holds nothing else
     overrides: Overrides = field(default_factory=Overrides)
     floor: FloorOptions = field(default_factory=FloorOptions)
     measured_ms: float | None = None
@@ -48,41 +51,37 @@ def analyse(
     _log.info("Classifying %s GPU operations", f"{sum(rank.ops.height for rank in trace.ranks):,}")
     names = describe_names(trace, options.rules)
     options.overrides.check(trace, names)
-    peers = compare_ranks(trace.ranks, names)
     known = Known.from_manifest(manifest)
-    setting = Setting(
-        names,
-        options.phase,
-        options.overrides,
-        known,
-        expected_program(trace, manifest, options.floor, names),
-    )
-    on_one_rank = partial(account_for, setting=setting)
+    alone = compare_ranks(trace.ranks, names)
+    program = expected_program(trace, manifest, options.floor, names)
+    setting = Setting(names, options.phase or PHASES[manifest.phase], options.overrides, known, program)
     _log.info("Finding the steps and their ledgers")
-    accounts = list(map_ranks(on_one_rank, trace.ranks, peers))
-    # A prefill on one data-parallel rank holds up the others. They learn of it only now, and are redone.
-    if informed := held_up_by_prefills(peers, [account.steps for account in accounts]):
-        redone = map_ranks(on_one_rank, [trace.ranks[index] for index in informed], list(informed.values()))
-        for index, account in zip(informed, redone, strict=True):
-            accounts[index], peers[index] = account, informed[index]
+    accounts, peers = _account_for_all(trace, alone, setting, map_ranks)
+    if not options.phase and _holds_only_prefill(accounts):
+        setting = replace(setting, phase=PREFILL)
+        accounts, peers = _account_for_all(trace, alone, setting, map_ranks)
+    phase = setting.phase
     if not any(account.step_ms for account in accounts):
         raise NsyspipeError(
             "the trace's GPU operations have no length: its times are damaged. Record it again."
         )
     counted = [account for account in accounts if account.counted.height]
-    measured_ms = options.measured_ms or (
-        _measured_step(manifest, counted) if options.phase.decodes else None
-    )
+    measured_ms = options.measured_ms or (_measured_step(manifest, counted) if phase.decodes else None)
     _log.info("Looking for what to fix")
-    result = summarise(trace, names, accounts, options.phase, measured_ms)
+    result = summarise(trace, names, accounts, phase, measured_ms)
     result.measured_spread_ms = (
         manifest.measured_spread_ms if measured_ms and not options.measured_ms else None
     )
     result.tokens_per_step = manifest.tokens_per_step
     result.audit = manifest.audit
-    result.tokens = mean_of(counted, "tokens")
-    if options.phase.decodes:
-        result.batch, result.batch_source = find_batch(counted, manifest, known)
+    if phase.decodes:
+        result.speculation = speculation_of([account.passes for account in counted], result)
+        speculates = known.speculates or result.speculation is not None
+        result.batch, result.batch_source = find_batch(counted, manifest, speculates)
+        result.tokens = mean_of(counted, "tokens")
+        result.tokens_source = "grids" if result.tokens else None
+    elif counted:
+        _add_prefill_figures(result, counted, manifest, known)
     result.floor, floor_warnings = expected_floor(trace, manifest, options.floor, result)
     if result.floor and (times := [account.roles for account in counted if account.roles]):
         result.operators = operator_table(times, names["name"], result.floor.operators)
@@ -98,6 +97,37 @@ def analyse(
         *floor_warnings,
     ]
     return result, Window(trace, peers, setting, accounts)
+
+
+def _account_for_all(
+    trace: Trace, peers: Sequence[Peers], setting: Setting, map_ranks: Map
+) -> tuple[list[Account], list[Peers]]:
+    on_one_rank, peers = partial(account_for, setting=setting), list(peers)
+    accounts = list(map_ranks(on_one_rank, trace.ranks, peers))
+    # A prefill on one data-parallel rank holds up the others. They learn of it only now, and are redone.
+    if informed := held_up_by_prefills(peers, [account.steps for account in accounts]):
+        redone = map_ranks(on_one_rank, [trace.ranks[index] for index in informed], list(informed.values()))
+        for index, account in zip(informed, redone, strict=True):
+            accounts[index], peers[index] = account, informed[index]
+    return accounts, peers
+
+
+def _holds_only_prefill(accounts: Sequence[Account]) -> bool:
+    kinds = {kind for account in accounts for kind in account.steps["kind"].unique()}
+    return accounts[0].phase.decodes and PREFILL.name in kinds and DECODE.name not in kinds
+
+
+def _add_prefill_figures(
+    result: Attribution, counted: list[Account], manifest: Manifest, known: Known
+) -> None:
+    result.tokens, result.tokens_source = prefill_tokens(counted, known.prompts)
+    step_ms = result.measured_ms or result.step_ms
+    result.first_token = found = first_token(
+        manifest, known.prompts, result.tokens, result.tokens_source, step_ms
+    )
+    # The steps are only a part of the time to the first token. If they exceed it, tracing has slowed them.
+    if found and not result.measured_ms and found.measured_ms / found.steps < result.step_ms:
+        result.measured_ms = found.measured_ms / found.steps
 
 
 def _measured_step(manifest: Manifest, counted: list[Account]) -> float | None:

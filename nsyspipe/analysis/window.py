@@ -47,14 +47,14 @@ class Window:
     def __init__(
         self, trace: Trace, peers: Sequence[Peers], setting: Setting, accounts: Sequence[Account]
     ) -> None:
-        self._trace, self._peers, self._setting, self._accounts = trace, peers, setting, accounts
+        self._trace, self._peers, self._setting, self.accounts = trace, peers, setting, accounts
         self._leader = max(range(len(accounts)), key=lambda index: accounts[index].counted.height)
         self._events: dict[int, RankEvents] = {}
 
     @property
     def leader(self) -> int:
         """The rank whose numbers name the steps: the first of those with the most steps of the phase."""
-        return self._accounts[self._leader].rank
+        return self.accounts[self._leader].rank
 
     @cached_property
     def ranks_on_one_clock(self) -> list[int]:
@@ -80,7 +80,7 @@ class Window:
                 *("batch", "tokens", "launch"),
                 *LINES,
             )
-            for account in self._accounts
+            for account in self.accounts
         )
 
     @property
@@ -95,12 +95,12 @@ class Window:
 
     @cached_property
     def _by_time(self) -> list[int]:
-        steps = self._accounts[self._leader].numbered.filter(self._setting.phase.includes)
+        steps = self.accounts[self._leader].numbered.filter(self._setting.phase.includes)
         return steps.sort("ms", "number")["number"].to_list()
 
     def number_of(self, step: int | str) -> int:
         """`step` is a number, `slowest` or `typical`."""
-        count = self._accounts[self._leader].numbered.height
+        count = self.accounts[self._leader].numbered.height
         if step in ("slowest", "typical"):
             number = self.slowest if step == "slowest" else self.typical
             if number is None:
@@ -114,19 +114,23 @@ class Window:
             )
         return int(step)
 
+    def shift_ns(self, index: int) -> int:
+        """What takes a rank's times to the clock of those with which it shares collectives."""
+        return self._peers[index].shift_ns
+
     def events(self, index: int) -> RankEvents:
         """`index` is a position among the result's ranks."""
         if index not in self._events:
             rank, peers = self._trace.ranks[index], self._peers[index]
             found = examine(rank, peers, self._setting)
-            self._events[index] = _events(self._trace, rank, found, self._accounts[index], peers.shift_ns)
+            self._events[index] = _events(self._trace, rank, found, self.accounts[index], peers.shift_ns)
         return self._events[index]
 
     def timeline(self, step: int | str | None = None) -> Timeline:
         """On all ranks that can be read on the leader's clock. By default the typical step, or without
         steps the whole window.
         """
-        account, shift_ns = self._accounts[self._leader], self._peers[self._leader].shift_ns
+        account, shift_ns = self.accounts[self._leader], self._peers[self._leader].shift_ns
         number = self.typical if step is None else self.number_of(step)
         span = account.steps if number is None else account.numbered.filter(number=number)
         start_ns, end_ns = span.select(START.min() + shift_ns, END.max() + shift_ns).row(0)

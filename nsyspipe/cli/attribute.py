@@ -20,7 +20,7 @@ def attribute(
         list[Path],
         typer.Argument(
             metavar="TRACE...",
-            help="A capture's folder, an nsys export or report, or PyTorch traces of one recording.",
+            help="A capture's or sweep's folder, an nsys export or report, or a run's PyTorch traces.",
         ),
     ],
     step_ms: Annotated[
@@ -28,8 +28,16 @@ def attribute(
         typer.Option(metavar="MS", parser=units.ms, help="The step as measured without tracing."),
     ] = None,
     phase: Annotated[
-        str, typer.Option(metavar="decode|prefill", help="The kind of step to account for.")
-    ] = "decode",
+        str | None,
+        typer.Option(
+            metavar="decode|prefill",
+            help="The kind of step; by default decode, unless there is only prefill.",
+        ),
+    ] = None,
+    by: Annotated[str | None, typer.Option(metavar="batch", help="Give a column for each batch.")] = None,
+    step: Annotated[
+        str | None, typer.Option(metavar="slowest|N", help="Show that step against the typical one.")
+    ] = None,
     full: Annotated[bool, typer.Option("--full", help="Print everything, not one screen.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a bug report.")] = False,
@@ -84,6 +92,8 @@ def attribute(
             traces,
             step_ms=step_ms,
             phase=phase,
+            by=by,
+            step=step,
             rules=rules or (),
             step_marker=step_marker,
             step_kernel=step_kernel,

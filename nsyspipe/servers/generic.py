@@ -30,6 +30,7 @@ class Marker:
     pattern: str
     passes: tuple[tuple[str, Pass], ...] = ()  # the first pattern found in its name tells the kind of pass
     batch: str | None = None  # a pattern whose group is the number of requests that decode
+    tokens: str | None = None  # a pattern whose groups add up to the tokens of a prefill or mixed step
 
 
 @dataclass(frozen=True)

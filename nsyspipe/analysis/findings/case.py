@@ -12,7 +12,6 @@ from nsyspipe.analysis.host_functions.profile import profile_host
 from nsyspipe.analysis.host_functions.result import HostProfile
 from nsyspipe.analysis.kernels.symbols import short_name
 from nsyspipe.analysis.overhead import Overhead, on_critical_path
-from nsyspipe.analysis.phases import DECODE
 from nsyspipe.result import Attribution
 from nsyspipe.servers.situation import Situation
 from nsyspipe.trace.manifest import Manifest
@@ -127,8 +126,10 @@ class Case:
         return self.host_of(None)
 
     def host_of(self, rank: int | None) -> HostProfile:
-        if self.result.phase != DECODE.name and all(each.times_ns is None for each in self.trace.samples):
-            return HostProfile()  # a capture takes its samples while the server decodes
+        if self.result.phase != self.manifest.phase and all(
+            each.times_ns is None for each in self.trace.samples
+        ):
+            return HostProfile()  # a capture takes its samples under its own load, before the trace
         steps = {account.rank: account.counted for account in self.accounts}
         return profile_host(self.trace, steps, self.result.measured_ms or self.result.step_ms, rank)
 

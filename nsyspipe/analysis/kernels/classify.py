@@ -20,7 +20,8 @@ CATEGORIES = (
 UNEXPLAINED = "unexplained"
 TRAITS = (
     "fp4", "moves_data", "normalises", "adds", "pairwise",
-    "attends_prefill", "attends_decode", "grid_is_tokens",
+    "attends_prefill", "attends_decode", "grid_is_tokens", "gathers_rows", "grid_is_requests",
+    "grid_y_is_requests",
 )  # fmt: skip
 BUILT_IN = Path(__file__).with_name("rules.toml")
 MAX_FILE_CHARS = 256 << 10

@@ -33,6 +33,7 @@ class Peers:
     rough: bool  # nothing but wall clocks ties it to the ranks of other files
     group: frozenset[int]  # the positions, among the trace's ranks, of those that share its collectives
     shift_ns: int  # takes its times to the clock of that group
+    began_ns: int  # on its own clock: the first operation of the rank of that group that began last
     # start_ns, end_ns: the prefills of the group's other ranks, in order
     prefills: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=_INTERVALS))
 
@@ -44,6 +45,7 @@ def compare_ranks(ranks: Sequence[Rank], names: pl.DataFrame) -> list[Peers]:
     on_clock = [_moved(table, shift) for table, (_, shift) in zip(collectives, clocks, strict=True)]
     gaps = [rank.ops.select(start_ns=REACHED, end_ns=START).filter(DURATION > QUIET_NS) for rank in ranks]
     rough = len({rank.clock for rank in ranks}) > 1 and _end_loosely(collectives)
+    began_ns = [rank.ops["start_ns"][0] + shift for rank, (_, shift) in zip(ranks, clocks, strict=True)]
     peers = {}
     for clock in {clock for clock, _ in clocks}:
         members = [index for index, (own, _) in enumerate(clocks) if own == clock]
@@ -66,6 +68,7 @@ def compare_ranks(ranks: Sequence[Rank], names: pl.DataFrame) -> list[Peers]:
                 rough,
                 frozenset([index] if unmatched else (members[place] for place in group)),
                 clocks[index][1],
+                max(began_ns[members[place]] for place in group) - clocks[index][1],
             )
     return [peers[index] for index in range(len(ranks))]
 

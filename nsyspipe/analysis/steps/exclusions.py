@@ -2,11 +2,12 @@
 
 import polars as pl
 
-from nsyspipe.analysis.intervals import DURATION
+from nsyspipe.analysis.intervals import DURATION, END, REACHED, START
 from nsyspipe.analysis.operations import IS_COMM
-from nsyspipe.trace.model import Rank
+from nsyspipe.trace.model import CallKind, Rank
 
 COLD_TIMES_USUAL = 2  # the profiler starts up in the first step, and caches are cold
+PAUSE_OF_EXCESS = 0.6  # a pause holds this share of the time by which a step exceeds the usual one
 # No kernel of a decode step lasts this long, and this many steps.
 ABSURD_NS, ABSURD_STEPS = 50_000_000, 10
 LATE_NS = 50_000_000  # ranks can begin recording this far apart; a shorter wait is only a cold step
@@ -24,14 +25,16 @@ _IS_DECODE = _KIND == "decode"
 _USUAL_NS = DURATION.filter(_IS_DECODE).quantile(0.5, "lower")
 
 
-def with_exclusions(table: pl.DataFrame, rank: Rank, ops: pl.DataFrame) -> pl.DataFrame:
+def with_exclusions(table: pl.DataFrame, rank: Rank, ops: pl.DataFrame, began_ns: int) -> pl.DataFrame:
     """Set `kind` to one of these, where it applies:
 
     lost     kernels are missing, or a whole stretch of records
     late     the first step waits for ranks that began recording later
-    cold     the first step is far slower than the others
+    cold     the first step is far slower than the others, and not by one pause
     absurd   one kernel's duration cannot be true
     alone    other ranks did not record it
+
+    `began_ns` is when the last of the ranks began to record.
     """
     lost = pl.col("lost_before")
     numbers = rank.calls["correlation"].gather(ops["call"]).backward_fill().cast(pl.Int64)
@@ -59,7 +62,9 @@ def with_exclusions(table: pl.DataFrame, rank: Rank, ops: pl.DataFrame) -> pl.Da
     matched, unmatched = pl.col("matched"), pl.col("unmatched")
     most, fewest = matched.filter(_IS_DECODE).max(), unmatched.filter(_IS_DECODE).min()
     usual_for_its_launch = DURATION.filter(_IS_DECODE).quantile(0.5, "lower").over("whole_graph")
-    is_cold = is_first & (COLD_TIMES_USUAL * usual_for_its_launch < DURATION)
+    is_slow = COLD_TIMES_USUAL * usual_for_its_launch < DURATION
+    first = table.with_columns(excess_ns=DURATION - usual_for_its_launch).filter(is_first & is_slow)
+    is_cold = is_first & is_slow & (not _has_pause(first, rank, ops, began_ns))
     # If that happens again, it is the server's doing.
     has_long_kernel = _IS_DECODE & (
         pl.col("kernel_ns") > pl.max_horizontal(ABSURD_STEPS * _USUAL_NS, ABSURD_NS)
@@ -78,6 +83,27 @@ def with_exclusions(table: pl.DataFrame, rank: Rank, ops: pl.DataFrame) -> pl.Da
         .otherwise(_KIND)
     )
     return table.with_columns(table.hstack(by_step.drop("step")).select(kind=kind))
+
+
+def _has_pause(step: pl.DataFrame, rank: Rank, ops: pl.DataFrame, began_ns: int) -> bool:
+    """Whether one stretch of host code, on this rank or one that it waits for, makes the step so slow.
+
+    A profiler that starts up slows every launch, or holds the host up inside one.
+    """
+    if step.is_empty():
+        return False
+    start_ns, end_ns, excess_ns = step.select(START, END, "excess_ns").row(0)
+    own = ops.filter(START.is_between(start_ns, end_ns)).sort("start_ns")
+    least_ns = PAUSE_OF_EXCESS * excess_ns
+    if own.filter(began_ns < START, pl.col("wait_ns") > least_ns).height:
+        return True
+    gaps = own.select(start_ns=REACHED, end_ns=START).filter(least_ns < DURATION)
+    for gap_start_ns, gap_end_ns in gaps.rows():
+        within = END.clip(gap_start_ns, gap_end_ns) - START.clip(gap_start_ns, gap_end_ns)
+        launching_ns = rank.calls.filter(pl.col("kind") <= CallKind.COPY).select(within.sum()).item()
+        if gap_end_ns - gap_start_ns - launching_ns > least_ns:
+            return True
+    return False
 
 
 def _lacks_a_stretch() -> pl.Expr:

@@ -61,20 +61,22 @@ def find_steps(
     marked = _starts(rank, ops, names, overrides)
     starts = marked.steps
     if starts.is_empty() or starts["first"][0] > 0:
-        starts = pl.concat([pl.DataFrame([(0, "cut", None)], starts.schema, orient="row"), starts])
+        starts = pl.concat([pl.DataFrame({"first": [0], "kind": ["cut"]}), starts], how="diagonal")
     starts = starts.with_columns(pl.col("first").cast(pl.UInt32))
     opens = pl.zeros(ops.height, pl.UInt32, eager=True).scatter(starts["first"].slice(1), 1)
     ops = ops.with_columns(step=opens.cum_sum().set_sorted())
-    table = pl.concat([measure_work(ops), _extents(ops), starts], how="horizontal")
+    table = pl.concat([measure_work(ops, names), _extents(ops), starts], how="horizontal")
+    table = table.with_columns(tokens=pl.coalesce("marked_tokens", "tokens"))
     return Steps(marked.method, marked.server, with_kinds(table, rank, ops, peers, known), with_parts(ops))
 
 
 def _starts(rank: Rank, ops: pl.DataFrame, names: pl.DataFrame, overrides: Overrides) -> Marked:
     def unnamed(first: pl.Series) -> pl.DataFrame:
+        unknown = pl.lit(None, pl.Int64)
         return (
             first.cast(pl.Int64)
             .to_frame("first")
-            .with_columns(kind=pl.lit(None, pl.String), requests=pl.lit(None, pl.Int64))
+            .with_columns(kind=pl.lit(None, pl.String), requests=unknown, marked_tokens=unknown)
         )
 
     nothing = Marked(NO_STEPS, None, unnamed(pl.Series([], dtype=pl.Int64)))
@@ -90,9 +92,8 @@ def _starts(rank: Rank, ops: pl.DataFrame, names: pl.DataFrame, overrides: Overr
         lengths = first.diff().drop_nulls().head(NEXT_STEPS).to_list() or [level.period]
         opens_alike = ops["name_id"].head(OPENING_OPS).equals(ops["name_id"].slice(first[0], OPENING_OPS))
         whole = opens_alike or min(lengths) <= first[0] <= TOLERANCE * level.period
-        leading = pl.DataFrame(
-            {"first": [0], "kind": [None if whole else CUT_OR_PREFILL], "requests": [None]},
-            unnamed(first).schema,
+        leading = unnamed(pl.Series([0])).with_columns(
+            kind=pl.lit(None if whole else CUT_OR_PREFILL, pl.String)
         )
         return Marked("kernel sequence", None, pl.concat([leading, unnamed(first)]))
     return Marked("kernel sequence", None, unnamed(first))

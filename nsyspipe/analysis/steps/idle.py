@@ -3,22 +3,26 @@
 A pause is a stall unless there is evidence that no request was running.
 """
 
+from math import ceil
+
 import polars as pl
 
 from nsyspipe.analysis.intervals import DURATION, position_in
-from nsyspipe.analysis.known import Known
+from nsyspipe.analysis.known import Known, Prompts
 
 # No server waits for requests amid its layers, which lie between these shares of a step's operations.
 LAYERS_BEGIN, LAYERS_END = 0.15, 0.85
 DOUBTFUL_STEPS = 10  # where no prefill can show a new request, a pause this many steps long may be a wait
 BATCH_NOISE = 1.5  # the sampler's grids tell the requests only roughly
+FEWEST_STEPS = 3
 
 _KIND = pl.col("kind")
 _BATCH = pl.coalesce("requests", "tokens")
 
 
 def with_idle(table: pl.DataFrame, ops: pl.DataFrame, quiet: pl.DataFrame, known: Known) -> pl.DataFrame:
-    """Add `idle_ns`, each step's wait for requests. A decode step that has one becomes `idle`.
+    """Add `idle_ns`, each step's wait for requests. A decode step that has one becomes `idle`, since
+    the wait hides the host's work at its end, unless hardly any other is left.
 
     `quiet` holds the intervals in which no rank ran anything.
     """
@@ -45,9 +49,12 @@ def with_idle(table: pl.DataFrame, ops: pl.DataFrame, quiet: pl.DataFrame, known
         .agg(idle_ns=DURATION.sum())
     )
     idle_ns = pl.col("idle_ns")
+    waits = (_KIND == "decode") & (idle_ns > 0)
+    unbroken = (_KIND == "decode").sum() - waits.sum()
+    has_others = unbroken >= waits.sum().clip(upper_bound=FEWEST_STEPS)
     return table.join(idle, on="step", how="left", maintain_order="left").with_columns(
         idle_ns.fill_null(0),
-        kind=pl.when((_KIND == "decode") & (idle_ns > 0)).then(pl.lit("idle")).otherwise(_KIND),
+        kind=pl.when(waits & has_others).then(pl.lit("idle")).otherwise(_KIND),
     )
 
 
@@ -60,3 +67,28 @@ def _starts_all_requests() -> pl.Expr:
     brought = requests.sum().over(prefills.rle_id())
     decoding = pl.when(_KIND == "decode").then(requests).backward_fill()
     return prefills & ~((decoding > BATCH_NOISE * brought) & (brought > 0)).fill_null(False)
+
+
+def waits_between_rounds(
+    gaps: pl.DataFrame, parts: pl.Series, steps: pl.DataFrame, prompts: Prompts
+) -> pl.Series:
+    """For each gap, whether the server waits in it for a capture's next prompts. That may take only a few ms.
+
+    The prefills tell how many rounds there were. Each ends with one of the longest gaps between two passes.
+    """
+    prefills = steps.filter(_KIND == "prefill")
+    tokens = prefills["tokens"].fill_null(prompts.tokens // prompts.steps).sum()
+    rounds = min(prefills.height, ceil(tokens / prompts.tokens))
+    begins = (parts == "model") & (parts.shift(1) != "model")
+    outside_model = (parts != "model").gather(gaps["op"])
+    ns = pl.col("host_gap")
+    longest = (
+        gaps.with_row_index("gap")
+        .with_columns(passes=begins.fill_null(False).cum_sum().gather(gaps["op"]))
+        .filter(outside_model)
+        .group_by("passes")
+        .agg(pl.col("gap").get(ns.arg_max()), ns.max())
+        .top_k(rounds, by=["host_gap", "gap"])
+        .filter(2 * ns > ns.median())
+    )
+    return pl.repeat(False, gaps.height, eager=True).scatter(longest["gap"], True)

@@ -24,9 +24,11 @@ def with_kinds(
     Steps that are left out are `cut` by the window's edge, `idle`, or have one of the kinds in exclusions.py.
     """
     table = _without_cut(_with_prefill(table, peers.prefills, known))
-    table = with_idle(with_exclusions(table, rank, ops), ops, peers.quiet, known)
+    table = with_idle(with_exclusions(table, rank, ops, peers.began_ns), ops, peers.quiet, known)
     # A prefill holds up decode only between two decode steps, with no wait for requests before it.
-    other = pl.when(KIND != "prefill").then(KIND)
+    other = pl.when(KIND != "prefill").then(
+        pl.when(pl.col("idle_ns") > 0).then(pl.lit("idle")).otherwise(KIND)
+    )
     interrupts = (
         (KIND == "prefill") & (other.forward_fill() == "decode") & other.backward_fill().is_not_null()
     )

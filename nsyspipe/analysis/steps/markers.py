@@ -1,5 +1,6 @@
 """Steps from the ranges that a server puts around its forward pass, or from a user's pattern."""
 
+import re
 from dataclasses import dataclass
 
 import polars as pl
@@ -17,13 +18,18 @@ _TEXT = pl.col("name").str
 class Marked:
     method: str
     server: str | None
-    steps: pl.DataFrame  # each step's `first` operation; its `kind` and `requests`, or null
+    steps: pl.DataFrame  # each step's `first` operation; its `kind`, `requests` and `marked_tokens`, or null
 
 
 def _pass_of(marker: Marker) -> pl.Expr:
     """What a range's name says of its pass; null where it does not tell."""
     says = (pl.when(_TEXT.contains(pattern)).then(pl.lit(kind)) for pattern, kind in marker.passes)
     return pl.coalesce(*says, pl.lit(None, pl.String))
+
+
+def _sum_of_groups(pattern: str) -> pl.Expr:
+    numbers = (_TEXT.extract(pattern, 1 + group) for group in range(re.compile(pattern).groups))
+    return pl.sum_horizontal((each.cast(pl.Int64, strict=False) for each in numbers), ignore_nulls=False)
 
 
 def matching(names: pl.DataFrame, pattern: str, flag: str) -> pl.Series:
@@ -57,11 +63,16 @@ def marked_steps(rank: Rank, ops: pl.DataFrame, names: pl.DataFrame, pattern: st
         for _, each in known
         if each.batch
     )
+    tokens = pl.coalesce(
+        pl.when(_TEXT.contains(each.pattern)).then(_sum_of_groups(each.tokens))
+        for _, each in known
+        if each.tokens
+    )
     ranges = rank.ranges.with_columns(names["name"].gather(rank.ranges["name_id"]))
     for method, server_name, regex, says in searches:
         markers = ranges.filter(_TEXT.contains(regex))
         markers = markers.filter((START >= REACHED).fill_null(True)).with_columns(
-            says=says, requests=requests
+            says=says, requests=requests, marked_tokens=pl.when(says == "prefill").then(tokens)
         )
         if markers.height and (steps := _steps(rank, ops, _cycles(markers))).height:
             return Marked(method, server_name, steps)
@@ -78,7 +89,12 @@ def _cycles(markers: pl.DataFrame) -> pl.DataFrame:
     return (
         markers.filter(says.ne_missing("follow-up") & ~trailing)
         .filter(~within_cycle.fill_null(False))
-        .select("start_ns", "requests", kind=says.replace({"draft": "decode", "verify": "decode"}))
+        .select(
+            "start_ns",
+            "requests",
+            "marked_tokens",
+            kind=says.replace({"draft": "decode", "verify": "decode"}),
+        )
     )
 
 
@@ -93,6 +109,9 @@ def _steps(rank: Rank, ops: pl.DataFrame, markers: pl.DataFrame) -> pl.DataFrame
         .filter(pl.col("marker").is_not_null() & pl.col("marker").is_first_distinct())
         .select(
             pl.col("first").cast(pl.Int64),
-            *(pl.lit(markers[name]).gather("marker").alias(name) for name in ("kind", "requests")),
+            *(
+                pl.lit(markers[name]).gather("marker").alias(name)
+                for name in ("kind", "requests", "marked_tokens")
+            ),
         )
     )

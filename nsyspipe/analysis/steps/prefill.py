@@ -27,6 +27,9 @@ def looks_like_prefill(known: Known, is_complete: pl.Expr) -> pl.Expr:
     request than decode has, if it runs attention kernels for prefill that other steps do not, or if its
     kernels take several times as long as those of a replay with as many requests.
     """
+    if known.prompts:  # nothing else runs, except the one needless decode step of an overlap scheduler
+        tokens = pl.coalesce("tokens", "norm_rows")
+        return (tokens > MOST_PADDING * known.prompts.requests).fill_null(~_IN_ONE_GRAPH)
     is_replay = _IN_ONE_GRAPH & is_complete
     slack = SPECULATION if known.speculates else 1
 

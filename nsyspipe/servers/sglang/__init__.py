@@ -64,6 +64,7 @@ class SGLang(ServerType):
                 (r"^step\[IDLE", "idle"),
             ),
             batch=r"bs=(\d+)",
+            tokens=r"toks=(\d+)",
         ),
     )
     cures = SGLangCures

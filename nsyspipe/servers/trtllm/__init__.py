@@ -25,6 +25,7 @@ class TensorRtLlm(ServerType):
             r"_forward_step.*\d+ ctx reqs",
             ((r"\b0 ctx reqs", "decode"), (r"ctx reqs", "prefill")),
             batch=r"(\d+) gen reqs",
+            tokens=r"(\d+) ctx tokens, (\d+) gen reqs",
         ),
     )
     cures = TensorRtLlmCures

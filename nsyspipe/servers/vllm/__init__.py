@@ -41,6 +41,7 @@ class Vllm(ServerType):
             r"^execute_(\d+_)?(context_\d+.*generation_\d+|new_\d+_cached_\d+)",
             ((r"(context|new)_[1-9]", "prefill"), (r"context_0", "decode")),
             batch=r"(?:generation|cached)_(\d+)",
+            tokens=r"context_\d+\((?:sq)?(\d+)[^)]*\)_generation_\d+\((?:sq)?(\d+)",
         ),
         Marker(r"^gpu_model_runner: forward$"),
     )

@@ -1,0 +1,77 @@
+"""One step against the typical ones."""
+
+import polars as pl
+
+from nsyspipe.analysis.intervals import DURATION, END, START
+from nsyspipe.analysis.window import Window
+from nsyspipe.errors import NsyspipeError
+from nsyspipe.result import LINES, NS_PER_MS, Excess, OneStep
+
+MOST_ROWS = 10
+_MS, _STEP = pl.col("ms"), pl.col("step")
+
+
+def one_step(window: Window, step: int | str) -> OneStep:
+    number = window.number_of(step)
+    index, own = _on_pacing_rank(window, number)
+    account, events = window.accounts[index], window.events(index)
+    counted = account.numbered.filter(account.phase.includes)
+    others = counted.filter(pl.col("number") != own)
+    if others.is_empty():
+        raise NsyspipeError(f"there is no other {account.phase.name} step to compare step {number} with.")
+    # The middle half has no outliers, and unlike one median step it has every kind of usual work.
+    typical = others.sort("ms", "number").slice(others.height // 4, others.height - others.height // 4 * 2)
+    row = account.numbered.row(own, named=True)
+    usual = typical.select(pl.col("ms", "batch", "tokens", *LINES).mean()).row(0, named=True)
+
+    def excess(table: pl.DataFrame, name: pl.Expr, ns: pl.Expr) -> list[Excess]:
+        is_typical = _STEP.is_in(typical["number"].implode())
+        sums = (
+            table.filter((_STEP.eq(own)) | is_typical)
+            .group_by(name=name.cast(pl.String))
+            .agg(
+                ms=ns.filter(_STEP.eq(own)).sum() / NS_PER_MS,
+                typical_ms=ns.filter(is_typical).sum() / (NS_PER_MS * typical.height),
+            )
+            .drop_nulls()
+            .sort((_MS - pl.col("typical_ms")).abs(), "name", descending=[True, False])
+        )
+        return [Excess(**each) for each in sums.head(MOST_ROWS).to_dicts()]
+
+    place = pl.coalesce(pl.col("function", "site", "cause").cast(pl.String))
+    return OneStep(
+        number=number,
+        kind=row["kind"],
+        rank=account.rank,
+        start_ms=row["start_ns"] / NS_PER_MS,
+        ms=row["ms"],
+        typical_ms=usual["ms"],
+        batch=row["batch"],
+        typical_batch=usual["batch"],
+        tokens=row["tokens"],
+        typical_tokens=usual["tokens"],
+        launch=row["launch"],
+        typical_launch=typical["launch"].mode().sort()[0],
+        ledger={line: row[line] for line in LINES},
+        typical_ledger={line: usual[line] for line in LINES},
+        operators=excess(events.operations, pl.col("role"), pl.col("ledger_ns")),
+        kernels=excess(events.operations, pl.col("name"), pl.col("ledger_ns")),
+        host=excess(events.gaps.filter(line="host_gap"), place, DURATION),
+    )
+
+
+def _on_pacing_rank(window: Window, number: int) -> tuple[int, int]:
+    """The rank that the others wait for in that step, and its own number for the step.
+
+    On the others, whatever it does shows only as `comm_wait`.
+    """
+    leader = next(index for index, each in enumerate(window.accounts) if each.rank == window.leader)
+    chosen = window.accounts[leader].numbered.filter(number=number)
+    middle_ns = chosen.select(START + DURATION // 2).item() + window.shift_ns(leader)
+    waits = [(chosen["comm_wait"].item(), leader, number)]
+    for index in window.accounts[leader].group - {leader}:
+        at_ns, account = middle_ns - window.shift_ns(index), window.accounts[index]
+        if account.counted.height > 1:
+            meanwhile = account.numbered.filter(at_ns >= START, at_ns < END)
+            waits += [(wait_ms, index, own) for wait_ms, own in meanwhile["comm_wait", "number"].rows()]
+    return min(waits)[1:]
