@@ -9,7 +9,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from nsyspipe.servers.situation import Situation
 
@@ -22,14 +22,22 @@ WITHOUT_NVLINK = rf"{SM120}|RTX (40\d0|\d+ Ada)|\b(L4|L20|L40S?|A10G?|T4)\b"
 # Up to here the servers capture graphs for every batch by default, so their memory is small.
 CHEAP_GRAPHS = 256
 PCIE_ALL_REDUCE_RANKS = (2, 4, 8)
+CUSTOM_ALL_REDUCE_BYTES = 8 << 20  # larger messages go to NCCL, whatever the flags say
+# In tokens. A smaller chunk of prefill leaves the GPU's arithmetic unused, and a larger takes much memory.
+SMALLEST_CHUNK, LARGEST_CHUNK = 512, 16384
+FULL_CHUNK = 0.7  # steps with this share of the limit on average are mostly cut by it
+LARGEST_PREFILL_GRAPH = 8192
 
 # Reasons that hold for every server.
 OVERLAPS = "The scheduler then works while the GPU does."
+GRAPHS_COST = "More graphs take memory from the KV cache, and time at start-up."
 PREFILLS_TOGETHER = "The replicas then prefill together, and less often."
 
 
 class Cures(ABC):
     """A finding without a method of its name has no cure among the server's settings."""
+
+    chunk_setting: ClassVar[str]  # the flag that limits the tokens of a step
 
     def __init__(self, situation: Situation) -> None:
         self.situation = situation
@@ -62,14 +70,41 @@ class Cures(ABC):
         if self.situation.shares_gpu:
             yield "No setting helps while the ranks take turns on one card: give each a GPU of its own."
         elif self.runs("all_?reduce|cross_device_reduce") or not self.situation.kernels:
-            yield from self.faster_all_reduce()
+            yield from self.faster_large_all_reduce() if self.has_large_messages else self.faster_all_reduce()
+
+    def faster_large_all_reduce(self) -> Advice:
+        if self.over_pcie and self.tp_ranks > 1 and self.size("pp") == 1:
+            yield (
+                "No setting makes such large all-reduces fast without NVLink. If this server only prefills, "
+                "use pipeline stages in place of tensor parallelism: they send each token once a stage."
+            )
+
+    def larger_chunks(self) -> Advice:
+        """The host's work is the same for a step of any size, so fewer chunks need less of it."""
+        chunk, tokens = self.number(self.chunk_setting), self.situation.tokens
+        if (
+            chunk
+            and tokens
+            and 0 < FULL_CHUNK * chunk <= tokens
+            and chunk < LARGEST_CHUNK
+            and self.size("pp") == 1
+        ):
+            yield self.with_chunks_of(min(4 * chunk, LARGEST_CHUNK))
+            yield "Long prompts then take fewer steps, but each holds decoding up for longer."
+
+    def with_chunks_of(self, tokens: int) -> str:
+        return f"Add `--{self.chunk_setting.replace('_', '-')} {tokens}`."
 
     @abstractmethod
     def faster_all_reduce(self) -> Advice: ...
 
     def pipeline_bubble(self) -> Advice:
         stages, ranks = self.size("pp"), self.size("pp") * self.size("tp")
-        if stages > 1 and self.one_node and not self.over_pcie and self.splits_over(ranks):
+        tokens = self.situation.tokens or 0
+        if stages > 1 and tokens >= 2 * SMALLEST_CHUNK:
+            yield self.with_chunks_of(round_up(max(tokens / stages, SMALLEST_CHUNK), SMALLEST_CHUNK))
+            yield "The stages then work on different chunks of one prompt."
+        elif stages > 1 and self.one_node and not self.over_pcie and self.splits_over(ranks):
             yield self.without_pipeline(ranks) + " Every GPU then works on every token."
         else:
             yield (
@@ -142,6 +177,18 @@ class Cures(ABC):
     def could_reduce_directly(self) -> bool:
         """SGLang and vLLM refuse their custom all-reduce across nodes, and over PCIe beyond two GPUs."""
         return self.reduces_with_nccl and self.one_node and (self.tp_ranks <= 2 or not self.over_pcie)
+
+    @property
+    def has_large_messages(self) -> bool:
+        width = self.config("hidden_size")
+        return type(width) is int and 2 * width * (self.situation.tokens or 0) > CUSTOM_ALL_REDUCE_BYTES
+
+    def prefill_graph_above(self, largest: int) -> int | None:
+        """The size of a graph for the prefills that ran without one, if they exceed the `largest`."""
+        tokens = self.situation.uncovered_batch if self.situation.phase == "prefill" else None
+        if not tokens or not largest < tokens <= LARGEST_PREFILL_GRAPH:
+            return None
+        return 1 << (tokens - 1).bit_length()
 
     @property
     def sorts_vocabulary(self) -> bool:

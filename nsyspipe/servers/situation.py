@@ -27,6 +27,7 @@ class Situation:
     launch: Launch | None = None  # how most steps launch the model; with `graph_miss`, the quick ones
     overlaps: bool | None = None  # the host launches a step without waiting for the last one's tokens
     batch: int | None = None  # the most requests in a step
+    tokens: int | None = None  # of the mean prefill step
     kernels: tuple[str, ...] = ()  # the whole names of a step's kernels, the largest share first
 
     # From the finding.
@@ -38,5 +39,6 @@ class Situation:
     # `prefill_interference`: "mixed" (the steps also decode) or "separate".
     cause: str | None = None
     # `graph_miss`: the largest batch that ran outside a graph. `graph_padding`: the largest that was padded.
+    # `launch_bound` in prefill: the most tokens of a step that ran without graphs and waited for the host.
     uncovered_batch: int | None = None
     padded_to: int | None = None  # `graph_padding`: the size of the graph that it ran in

@@ -73,6 +73,10 @@ NO_OVERLAP, NO_CUSTOM = {"disable_overlap_schedule": True}, {"disable_custom_all
 EVERY_STEP = {"cause": "every step", "overlaps": False}
 SMALL_GRAPHS = {DECODE + "max_bs": 2}
 CC, PADDED = "compilation_config.", {"uncovered_batch": 257, "padded_to": 512}
+PREFILL_GRAPHS = {"cuda_graph_config.prefill.backend": "breakable", "cuda_graph_config.prefill.max_bs": 512}
+LONG_PROMPT = {"phase": "prefill", "tokens": 888, "uncovered_batch": 888} | EAGER
+FULL_CHUNKS = {"phase": "prefill", "tokens": 512} | PIECES
+WIDE_PREFILL = {"phase": "prefill", "tokens": 8192, "model_config": DENSE | {"hidden_size": 4096}}
 
 # fmt: off
 SGLANG_ROWS = [
@@ -94,7 +98,21 @@ SGLANG_ROWS = [
     ("launch_bound", but(SGLANG, {"disable_prefill_cuda_graph": True}, phase="prefill", **EAGER),
      "remove --disable-prefill-cuda-graph"),
     ("launch_bound", but(SGLANG, {"cuda_graph_config.prefill.backend": "disabled"}, phase="prefill", **EAGER),
-     NONE),
+     NO_CHANGE),
+    ("launch_bound", but(SGLANG, PREFILL_GRAPHS, **LONG_PROMPT), "add --cuda-graph-max-bs-prefill 1024"),
+    ("launch_bound", but(OLD_SGLANG, {"piecewise_cuda_graph_max_tokens": 512}, **LONG_PROMPT),
+     "add --piecewise-cuda-graph-max-tokens 1024"),
+    ("launch_bound", but(OLD_SGLANG, {"disable_piecewise_cuda_graph": True}, **LONG_PROMPT),
+     "remove --disable-piecewise-cuda-graph"),
+    ("launch_bound", but(SGLANG, PREFILL_GRAPHS | {"chunked_prefill_size": 512}, **FULL_CHUNKS),
+     "add --chunked-prefill-size 2048"),
+    ("launch_bound", but(SGLANG, PREFILL_GRAPHS, **FULL_CHUNKS), NONE),
+    ("host_stall", but(SGLANG, {"chunked_prefill_size": 512}, **FULL_CHUNKS), "add --chunked-prefill-size 2048"),
+    ("pipeline_bubble", but(SGLANG, {"pp_size": 4}, **WIDE_PREFILL), "add --chunked-prefill-size 2048"),
+    ("comm_bound", ranks(SGLANG, 8, H100, NO_CUSTOM, **WIDE_PREFILL), "add --enable-nccl-nvls"),
+    ("comm_bound", ranks(SGLANG, 2, RTX, NO_CUSTOM, **WIDE_PREFILL), NO_CHANGE),
+    ("below_floor", but(SGLANG, {"prefill_attention_backend": "triton"}, cause="attention", **WIDE_PREFILL),
+     "remove --prefill-attention-backend triton"),
     ("graph_miss", but(SGLANG, SMALL_GRAPHS, uncovered_batch=3), "add --cuda-graph-max-bs-decode 16"),
     ("graph_miss", but(SGLANG, SMALL_GRAPHS | {"cuda_graph_bs_decode": [1, 2]}, uncovered_batch=3),
      "remove --cuda-graph-bs-decode, add --cuda-graph-max-bs-decode 16"),
@@ -178,6 +196,13 @@ SGLANG_ROWS = [
     ("tiny_kernels", FIRST_USER, NONE),
 ]
 VLLM_ROWS = [
+    ("launch_bound", but(VLLM, **LONG_PROMPT), "add --max-cudagraph-capture-size 1024"),
+    ("launch_bound", but(VLLM, None, **LONG_PROMPT), "add --max-cudagraph-capture-size 1024"),
+    ("launch_bound", but(VLLM, version="0.36.0", **LONG_PROMPT),
+     "add -cc.max_prefill_cudagraph_capture_tokens=1024"),
+    ("launch_bound", but(VLLM, {"max_cudagraph_capture_size": 1024}, **LONG_PROMPT), NONE),
+    ("launch_bound", but(VLLM, {"max_num_batched_tokens": 512}, **FULL_CHUNKS),
+     "add --max-num-batched-tokens 2048"),
     ("launch_bound", but(VLLM, {"enforce_eager": True}, **EAGER), "remove --enforce-eager"),
     ("launch_bound", but(VLLM, {CC + "cudagraph_mode": "PIECEWISE"}, **PIECES),
      "add -cc.cudagraph_mode=FULL_AND_PIECEWISE"),
@@ -250,6 +275,8 @@ VLLM_ROWS = [
 ]
 GRAPHS = "set cuda_graph_config: {{enable_padding: true, {}}}"
 TRTLLM_ROWS = [
+    ("launch_bound", but(TRTLLM, {"max_num_tokens": 512}, **FULL_CHUNKS),
+     "add --max_num_tokens 2048, set enable_chunked_prefill: true"),
     ("launch_bound", but(TRTLLM, {"cuda_graph_config": False}, **EAGER),
      GRAPHS.format("max_batch_size: 128")),
     ("launch_bound", TRTLLM, NONE),

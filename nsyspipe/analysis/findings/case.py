@@ -148,5 +148,6 @@ class Case:
             launch=evidence.launch,
             overlaps=evidence.overlaps,
             batch=max(largest, ceil(self.result.batch or 0)) or None,
+            tokens=None if self.result.phase == "decode" else ceil(self.result.tokens or 0) or None,
             kernels=tuple(kernel.name for kernel in self.result.kernels if kernel.calls),
         )

@@ -27,7 +27,7 @@ class GraphPadding(Detector):
         marked = times.steps["requests"].null_count() == 0
         sampled = pl.when(pl.col("sampler_blocks").is_not_null()).then("request_growth")
         graphs = (
-            times.steps.filter("whole_graph")
+            times.steps.filter("whole_graph", kind="decode")
             .with_columns(
                 size=pl.col("token_growth").round(2), unpadded=pl.col("requests") if marked else sampled
             )

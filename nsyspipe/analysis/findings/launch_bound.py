@@ -10,11 +10,17 @@ from nsyspipe.analysis.findings.detector import Detector
 from nsyspipe.analysis.findings.evidence import RankTimes, Support
 from nsyspipe.analysis.findings.wording import how_many
 from nsyspipe.analysis.operations import OPENS_LAUNCH
+from nsyspipe.analysis.phases import PREFILL
 from nsyspipe.analysis.steps.parts import PART
 
 # A gap holds other host code than a launch if it is both this long and this many times the p90 launch gap.
 OTHER_CODE_NS, TIMES_A_LAUNCH = 200_000, 10
 SLOW_LAUNCHES = 0.1  # the share above that percentile
+WAITING_SHARE = 0.1  # a prefill with less of its time in the host's gaps is long enough to need no graph
+_IN_PREFILL = (
+    "Replay prefills of this size in CUDA graphs too, or give each step more tokens, so that its kernels "
+    "outlast their launches."
+)
 
 
 class LaunchBound(Detector):
@@ -30,7 +36,9 @@ class LaunchBound(Detector):
         gaps_ns, slow = times.host_ns.filter(in_model), int(SLOW_LAUNCHES * launches)
         slow_ns = gaps_ns.quantile(1 - slow / gaps_ns.len(), "lower") if slow < gaps_ns.len() else None
         ns = times.claim(in_model & (times.host_ns <= max(OTHER_CODE_NS, TIMES_A_LAUNCH * (slow_ns or 0))))
-        return replace(times.idle_support(ns), count=launches / times.steps.height)
+        waiting = times.steps.filter(pl.col("host_gap") > WAITING_SHARE * pl.col("ms"), launch="eager")
+        details = {"eager_tokens": waiting.select(pl.col("least_tokens").max().round()).item() or 0}
+        return replace(times.idle_support(ns), count=launches / times.steps.height, details=details)
 
     def find(self, case: Case) -> Iterator[Draft]:
         how = "in graph pieces" if case.situation.launch == "pieces" else "without a graph"
@@ -42,7 +50,11 @@ class LaunchBound(Detector):
         if case.worst(self.id).count and case.situation.overlaps is not False:
             # With a graph, the scheduler's other work would run while the GPU is busy.
             ms += min(case.host_ms("host_stall"), case.result.busy_ms, ms)
-        yield Draft(ms, text, case.only_rank(self.id))
+        draft = Draft(ms, text, case.only_rank(self.id))
+        if case.result.phase == PREFILL.name:
+            tokens = int(case.worst(self.id).details.get("eager_tokens", 0)) or None
+            draft = replace(draft, cure=_IN_PREFILL, uncovered_batch=tokens)
+        yield draft
 
 
 DETECTOR = LaunchBound()

@@ -99,6 +99,7 @@ class SGLang(ServerType):
         | disable_(decode_|prefill_)?cuda_graph | disable_cuda_graph_padding
         | cuda_graph_((max_)?bs(_decode)?|backend_(decode|prefill))
         | cuda_graph_config\.(decode\.bs|(decode|prefill)\.(backend|max_bs))
+        | disable_piecewise_cuda_graph | piecewise_cuda_graph_max_tokens
         | enable_torch_compile | torch_compile_max_bs | enable_fused_(qk_norm_rope|moe_sum_all_reduce)
         | disable_overlap_schedule | num_continuous_decode_steps | scheduler_recv_interval
         | enable_(two|single)_batch_overlap | gc_threshold | enable_deterministic_inference

@@ -1,6 +1,15 @@
 """Which of SGLang's settings cure each finding."""
 
-from nsyspipe.servers.cures import HOPPER, OVERLAPS, PREFILLS_TOGETHER, SM120, Advice, Cures, round_up
+from nsyspipe.servers.cures import (
+    GRAPHS_COST,
+    HOPPER,
+    OVERLAPS,
+    PREFILLS_TOGETHER,
+    SM120,
+    Advice,
+    Cures,
+    round_up,
+)
 
 PHASE_FLAGS = (0, 5, 14)  # the release that gave decode and prefill their own graph flags
 MOST_GRAPHS = 64  # with one for each batch size, more take long to capture
@@ -14,15 +23,19 @@ AGAINST_FUSION = (
     "enable_flashinfer_allreduce_fusion",
     "enforce_disable_flashinfer_allreduce_fusion",
 )
+NVSWITCH = rf"{HOPPER}|\bG?B[123]00\b"  # GPUs whose switch can reduce
 PCIE_ALL_REDUCE = "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE"
 
 
 class SGLangCures(Cures):
     """Its flags are the values in force, so some were chosen by SGLang itself and not typed."""
 
+    chunk_setting = "chunked_prefill_size"
+
     def launch_bound(self) -> Advice:
         if self.situation.phase == "prefill":
-            yield from self.prefill_graphs()
+            graphs, chunks = list(self.prefill_graphs()), list(self.larger_chunks())
+            yield from graphs or chunks or self.why_no_prefill_graphs()
         elif self.situation.launch != "whole graph":
             yield from list(self.decode_graphs()) or self.larger_graphs()
 
@@ -58,14 +71,37 @@ class SGLangCures(Cures):
             "--disable-piecewise-cuda-graph" if self.before(*PHASE_FLAGS) else "--disable-prefill-cuda-graph"
         )
         kind = self.word("cuda_graph_config.prefill.backend")
-        if self.flags.get("disable_prefill_cuda_graph"):
+        largest = self.number("cuda_graph_config.prefill.max_bs", "piecewise_cuda_graph_max_tokens")
+        if self.any_on("disable_prefill_cuda_graph", "disable_piecewise_cuda_graph"):
             yield f"Remove `{off}`."
         elif self.word("cuda_graph_backend_prefill") == "disabled":
             yield "Remove `--cuda-graph-backend-prefill disabled`."
         elif kind == "disabled" and self.size("pp") > 1:
             yield "Add `--cuda-graph-backend-prefill breakable`. With a pipeline it is off by default."
-        elif not kind and self.situation.phase == "prefill" and self.situation.launch == "eager":
+        elif kind != "disabled" and largest and (size := self.prefill_graph_above(largest)):
+            flag = (
+                "piecewise-cuda-graph-max-tokens"
+                if self.before(*PHASE_FLAGS)
+                else "cuda-graph-max-bs-prefill"
+            )
+            yield f"Add `--{flag} {size}`. The graphs end at {largest} tokens. {GRAPHS_COST}"
+        elif not (kind or largest) and self.situation.phase == "prefill" and self.situation.launch == "eager":
             yield f"Remove `{off}` if it is given."
+
+    def why_no_prefill_graphs(self) -> Advice:
+        if self.word("cuda_graph_config.prefill.backend") == "disabled":
+            if self.flags.get("enable_two_batch_overlap"):
+                yield "Remove `--enable-two-batch-overlap`. It turns the graphs for prefill off."
+            else:
+                yield "SGLang has turned the graphs for prefill off itself, and its log says why at start-up."
+
+    def faster_large_all_reduce(self) -> Advice:
+        has_switch = self.on(NVSWITCH) and not self.over_pcie and self.tp_ranks > 2
+        settled = self.any_on("enable_nccl_nvls", "enable_symm_mem", "enable_deterministic_inference")
+        if has_switch and self.reduces_with_nccl and not settled:
+            yield "Add `--enable-nccl-nvls`. The NVLink switch then does the sums."
+        else:
+            yield from super().faster_large_all_reduce()
 
     def graph_miss(self) -> Advice:
         if self.situation.phase == "decode":
@@ -108,7 +144,7 @@ class SGLangCures(Cures):
             if not self.before(1, 0) and "gc_threshold" not in self.flags:
                 yield "If the pauses return, add `--gc-threshold 50000`."
         elif self.cause in (None, "every step"):
-            yield from self.overlap()
+            yield from list(self.overlap()) or self.larger_chunks()
 
     def overlap(self) -> Advice:
         speculation = self.word("speculative_algorithm")
@@ -217,11 +253,12 @@ class SGLangCures(Cures):
 
     def below_floor(self) -> Advice:
         if self.cause == "attention":
-            backend = self.word("decode_attention_backend", "attention_backend")
+            own = f"{self.situation.phase}_attention_backend"
+            backend = self.word(own, "attention_backend")
             if self.is_glm5_on_sm120:
                 yield from self.sparse_attention_on_sm120()
             elif backend in ("triton", "torch_native", "flex_attention"):
-                flag = "decode-attention" if "decode_attention_backend" in self.flags else "attention"
+                flag = f"{self.situation.phase}-attention" if own in self.flags else "attention"
                 yield f"Remove `--{flag}-backend {backend}` if it is given."
                 yield "SGLang then picks the fastest for the GPU and the model."
         elif self.cause == "mlp" and self.on(SM120) and self.runs("e2m1|fp4"):

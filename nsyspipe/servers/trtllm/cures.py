@@ -9,12 +9,19 @@ DEFAULT_GC_THRESHOLD = 20_000
 class TensorRtLlmCures(Cures):
     """Its settings are those that were typed. All that are named here go in its YAML file."""
 
+    chunk_setting = "max_num_tokens"
+
+    def with_chunks_of(self, tokens: int) -> str:
+        return f"Add `--max_num_tokens {tokens}`, and set `enable_chunked_prefill: true` in the YAML file."
+
     def launch_bound(self) -> Advice:
         if self.situation.phase == "prefill":
             asked = self.flags.get("torch_compile_config.enable_piecewise_cuda_graph")
             if self.situation.launch == "eager" and not asked:
                 yield _set("torch_compile_config: {enable_piecewise_cuda_graph: true}")
                 yield "Not every model can be compiled: try it on a spare server first."
+            else:
+                yield from self.larger_chunks()
         elif self.situation.launch != "whole graph":
             yield from self.graph_miss()
 

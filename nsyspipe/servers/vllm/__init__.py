@@ -83,7 +83,7 @@ class Vllm(ServerType):
         | (compilation_config\.)?(cudagraph_capture_sizes|max_cudagraph_capture_size)
         | compilation_config\.(mode|level|backend|cudagraph_mode|use_breakable_cudagraph)
         | compilation_config\.(use_inductor_graph_partition|decode_cudagraph_capture_request_sizes)
-        | compilation_config\.max_decode_cudagraph_capture_(requests|tokens)
+        | compilation_config\.max_(decode|prefill)_cudagraph_capture_(requests|tokens)
         | compilation_config\.pass_config\.(fuse|enable)_\w+
         | eplb_config\.(num_redundant_experts|window_size|step_interval) | expert_placement_strategy
         | prefill_schedule_interval

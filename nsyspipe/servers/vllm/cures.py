@@ -2,7 +2,7 @@
 
 import re
 
-from nsyspipe.servers.cures import OVERLAPS, PREFILLS_TOGETHER, Advice, Cures, round_up
+from nsyspipe.servers.cures import GRAPHS_COST, OVERLAPS, PREFILLS_TOGETHER, Advice, Cures, round_up
 
 PCIE_ALL_REDUCE = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"
 FLASHINFER_SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
@@ -10,12 +10,15 @@ FLASHINFER_SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 ATTENTION_BACKEND = ("attention_backend", "attention_config.backend")
 GRAPH_SIZES = ("cudagraph_capture_sizes", "compilation_config.cudagraph_capture_sizes")
 LARGEST_GRAPH = ("max_cudagraph_capture_size", "compilation_config.max_cudagraph_capture_size")
+LARGEST_PREFILL_GRAPH = "max_prefill_cudagraph_capture_tokens"
 DEFAULT_LARGEST_GRAPH = 512
 IN_JSON = "If `-cc` is given as JSON, put the key there instead, since the dotted form replaces the JSON."
 
 
 class VllmCures(Cures):
     """Its flags are only those that were typed, so one that is absent has its default."""
+
+    chunk_setting = "max_num_batched_tokens"
 
     def launch_bound(self) -> Advice:
         launch, mode = self.situation.launch, self.word("compilation_config.cudagraph_mode")
@@ -25,7 +28,7 @@ class VllmCures(Cures):
         if self.flags.get("enforce_eager"):
             yield "Remove `--enforce-eager`."
         elif self.situation.phase == "prefill":
-            yield from self.prefill_graphs()
+            yield from list(self.prefill_graphs()) or self.larger_chunks()
         elif not mode and level in (0, 1) and not self.compiler_is_off:
             yield f"Add `-O2`. At `-O{level}` a decode step is not one FULL graph."
         elif (self.compiler_is_off or level == 0) and mode not in ("full", "full_decode_only"):
@@ -55,6 +58,28 @@ class VllmCures(Cures):
             yield "Add `-O2`."
         elif mode in ("none", "full_decode_only") and level != 0 and not self.compiler_is_off:
             yield self.compile_with("cudagraph_mode", "FULL_AND_PIECEWISE")
+        elif self.compiler_is_off:
+            yield self.compile_with("mode", 3) + " Graphs for prefill need the compiler."
+        elif larger := list(self.larger_prefill_graphs()):
+            yield from larger
+            if self.situation.flags is None:
+                yield "`--enforce-eager` must go too, if it is given."
+        elif self.situation.flags is None and self.situation.launch == "eager":
+            yield "Remove `--enforce-eager` if it is given."
+
+    def larger_prefill_graphs(self) -> Advice:
+        """Since 0.35 prefill has sizes of its own, unless the shared ones are given."""
+        listed, own = self.sizes(*GRAPH_SIZES), self.number(f"compilation_config.{LARGEST_PREFILL_GRAPH}")
+        shared = listed[-1] if listed else self.number(*LARGEST_GRAPH)
+        default = min(
+            2 * (self.number("max_running_requests") or DEFAULT_LARGEST_GRAPH), DEFAULT_LARGEST_GRAPH
+        )
+        if size := self.prefill_graph_above(own or shared or default):
+            if own or (self.situation.version and not self.before(0, 35) and not shared):
+                yield self.compile_with(LARGEST_PREFILL_GRAPH, size)
+            else:
+                yield self.default_graphs_up_to(size)
+            yield f"Prefills of {self.situation.uncovered_batch} tokens then replay graphs. {GRAPHS_COST}"
 
     def graph_miss(self) -> Advice:
         if self.situation.phase == "decode":
@@ -126,6 +151,8 @@ class VllmCures(Cures):
             yield f"Remove `--no-async-scheduling`. {OVERLAPS}"
         elif self.situation.flags is None and self.situation.overlaps is False:
             yield "Remove `--no-async-scheduling` if it is given."
+        else:
+            yield from self.larger_chunks()
 
     def slow_sampling(self) -> Advice:
         if not self.sorts_vocabulary:
