@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nsyspipe.api.attribute import attribute, classify
     from nsyspipe.api.diff import diff
+    from nsyspipe.api.floor import floor
     from nsyspipe.api.frames import Result
     from nsyspipe.errors import NsyspipeError
 
-__all__ = ["NsyspipeError", "Result", "attribute", "classify", "diff"]
+__all__ = ["NsyspipeError", "Result", "attribute", "classify", "diff", "floor"]
 
 # Loaded on first use: the canary runs in a server's Python, which may have no polars.
 _MODULES = {
@@ -21,9 +22,13 @@ _MODULES = {
     "attribute": "api.attribute",
     "classify": "api.attribute",
     "diff": "api.diff",
+    "floor": "api.floor",
 }
 
 if not TYPE_CHECKING:
+    # Python binds a subpackage to its name when it first loads it, which would hide the function `floor`.
+    import_module("nsyspipe.floor")
+    globals().pop("floor", None)
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:

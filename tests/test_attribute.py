@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import polars as pl
 import pytest
@@ -57,6 +58,28 @@ def test_the_api_returns_frames():
     assert nsyspipe.classify(["nvjet_tst_64x8", "mine"])["category"].to_list() == ["gemm", "unexplained"]
 
 
+def test_operators_host_functions_and_groups_are_frames_even_when_empty():
+    full = nsyspipe.attribute(TRACES / "servers" / "sglang_sampled_stall", by="batch")
+    assert full.operators["ms"].sum() == pytest.approx(full.document.busy_ms)
+    assert 0.1 < full.operators.filter(role="gate_up_proj")["efficiency"].item() < 1
+    assert full.host_functions["ms"][0] == full.document.host_functions[0].ms
+    assert full.groups["batch", "steps"].rows() == [(1, full.document.step_count)]
+    empty = nsyspipe.attribute(GRAPH)
+    for name in ("operators", "host_functions", "groups"):
+        assert (getattr(empty, name).height, getattr(empty, name).schema) == (0, getattr(full, name).schema)
+
+
+def test_floor_is_a_function_that_gives_the_commands_json(cli):
+    model = TRACES / "models" / "glm-5-nvfp4"
+    printed = cli("floor", model, "--gpu", "H200", "--tp", 8, "--batch", 4, "--json").stdout
+    assert nsyspipe.floor(model, gpu="H200", tp=8, batch=4) == json.loads(printed)
+    config = json.loads((model / "config.json").read_text())
+    assert nsyspipe.floor(config, bandwidth=4800)["layers"] == 78
+    for wrong in ({"batch": 0}, {"tp": "8"}, {"phase": "both"}, {"state_dtype": "x"}, {"bandwidth": -1}):
+        with pytest.raises(nsyspipe.NsyspipeError):
+            nsyspipe.floor(model, gpu="H200", **wrong)
+
+
 @pytest.fixture
 def hostile(tmp_path):
     server = Server()
@@ -79,6 +102,24 @@ def test_names_stay_text_in_markdown(cli, hostile):
     assert r"\[bold\]\<script\>alert(1)\</script\>\|\`\*\@team" in output
     assert not re.search(r"(?<!\\)[<>\[`@]|\x1b|http://", output)
     assert re.search(r"^\| host_gap \| 2\.\d+ \|", output, re.MULTILINE)
+
+
+def test_a_result_in_a_notebook_has_the_ledger_and_names_stay_text(hostile):
+    result = nsyspipe.attribute(hostile)
+    shown = ElementTree.fromstring(result._repr_html_())
+    assert {element.tag for element in shown.iter()} <= {
+        "div",
+        "h4",
+        "p",
+        "b",
+        "code",
+        "table",
+        "tr",
+        "th",
+        "td",
+    }
+    assert f"{result.document.ledger['host_gap']:.3f}" in [cell.text for cell in shown.iter("td")]
+    assert "<script>" in "".join(shown.itertext())
 
 
 def test_own_rules_explain_an_unknown_kernel(cli, hostile, tmp_path):

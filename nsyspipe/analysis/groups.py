@@ -6,6 +6,7 @@ from math import ceil
 import polars as pl
 
 from nsyspipe.analysis.account import Account
+from nsyspipe.analysis.steps.prefill import GRID_NOISE
 from nsyspipe.analysis.window import Window
 from nsyspipe.result import KERNEL_LINES, LINES, NS_PER_MS, Attribution, Group, Jump
 from nsyspipe.trace.manifest import Manifest
@@ -17,7 +18,7 @@ _LAUNCHES = ("whole graph", "pieces", "eager")  # from the fewest launches to th
 
 
 def groups_in(window: Window, result: Attribution) -> list[Group]:
-    """Decode steps by their batch. Prompts are of any length, so prefills go by powers of two of tokens."""
+    """Decode steps by their batch, and prefills by the power of two that is nearest to their tokens."""
     steps = pl.concat(
         _sized(account, result).with_columns(index=index) for index, account in enumerate(window.accounts)
     )
@@ -25,10 +26,10 @@ def groups_in(window: Window, result: Attribution) -> list[Group]:
     told = steps.filter(pl.col("batch").is_not_null().any().over("index"))
     steps = told if told.height else steps
     if result.phase == "decode":
-        steps = steps.with_columns(batch=_likely_batch(result))
+        steps = steps.with_columns(batch=_likely_batch(result)).with_columns(tokens=_likely_tokens(result))
         key = pl.coalesce("batch", pl.col("token_growth").round(1))
     else:
-        key = pl.coalesce("tokens", "norm_rows", "token_growth").round().log(2).ceil()
+        key = pl.coalesce("tokens", "norm_rows", "token_growth").round().log(2).round()
     keyed = steps.with_columns(key=key).sort("key", maintain_order=True)
     groups = [_group(each, _roles(window, each)) for each in keyed.partition_by("key", maintain_order=True)]
     return with_jumps(groups, result.phase)
@@ -82,9 +83,10 @@ def _leaves_graph(before: Group, group: Group) -> Jump | None:
 
 def _pads(before: Group, group: Group) -> Jump | None:
     """The padded rows' share of what the rows since the last group added."""
-    if not (before.tokens and group.tokens and group.batch) or group.tokens <= before.tokens:
+    rows = before.tokens or before.batch
+    if not (rows and group.tokens and group.batch) or group.tokens <= rows:
         return None
-    share = min(1.0, (group.tokens - group.batch) / (group.tokens - before.tokens))
+    share = min(1.0, (group.tokens - group.batch) / (group.tokens - rows))
     return Jump("padding", max(0.0, share) * max(0.0, _growth(before, group, _PADDED_LINES)))
 
 
@@ -104,6 +106,17 @@ def _likely_batch(result: Attribution) -> pl.Expr:
     """Where the trace does not count the requests: the capture's own, or else the padded tokens."""
     sent = round(result.batch) if result.batch and result.batch_source == "load" else None
     return pl.coalesce("batch", pl.lit(sent, pl.Int64), "tokens")
+
+
+def _likely_tokens(result: Attribution) -> pl.Expr:
+    """Where no grid is known to be the tokens, grids that grew far more than the batch still show padding.
+
+    The graph of the smallest batch is then taken to be full.
+    """
+    batch, growth = pl.col("batch"), pl.col("token_growth")
+    rows = batch.min() * growth / growth.filter(batch == batch.min()).median()
+    is_padded = (pl.col("launch") != "eager") & (rows > GRID_NOISE * batch) & (not result.speculation)
+    return pl.coalesce("tokens", pl.when(is_padded).then(rows.round()))
 
 
 def _group(steps: pl.DataFrame, operators: Mapping[str, float]) -> Group:

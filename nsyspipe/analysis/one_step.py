@@ -8,6 +8,7 @@ from nsyspipe.errors import NsyspipeError
 from nsyspipe.result import LINES, NS_PER_MS, Excess, OneStep
 
 MOST_ROWS = 10
+SAME_STEP = 0.2  # ranks begin a step apart, so its length differs between them by up to this share
 _MS, _STEP = pl.col("ms"), pl.col("step")
 
 
@@ -72,6 +73,8 @@ def _on_pacing_rank(window: Window, number: int) -> tuple[int, int]:
     for index in window.accounts[leader].group - {leader}:
         at_ns, account = middle_ns - window.shift_ns(index), window.accounts[index]
         if account.counted.height > 1:
-            meanwhile = account.numbered.filter(at_ns >= START, at_ns < END)
+            meanwhile = account.numbered.filter(
+                at_ns >= START, at_ns < END, (_MS / chosen["ms"].item() - 1).abs() < SAME_STEP
+            )
             waits += [(wait_ms, index, own) for wait_ms, own in meanwhile["comm_wait", "number"].rows()]
     return min(waits)[1:]

@@ -113,13 +113,11 @@ def _about_steps(names: pl.DataFrame, accounts: Sequence[Account]) -> Iterator[N
     fewest = min((account.counted.height for account in accounts if account.counted.height), default=0)
     phase = accounts[0].phase
     if not fewest:
-        has_prefill = _having(accounts, "prefill")
-        cure = (
-            "See them with --phase prefill."
-            if has_prefill
-            else "Record several, or name them with --step-marker or --step-kernel."
-        )
-        held = "only prefill steps" if has_prefill else f"no whole {phase.name} step"
+        other = "prefill" if phase.decodes else "decode"
+        held, cure = f"only {other} steps", f"See them with --phase {other}."
+        if not _having(accounts, other):
+            held = f"no whole {phase.name} step"
+            cure = "Record several, or name them with --step-marker or --step-kernel."
         yield Notice(
             "no_steps",
             f"The window holds {held}, so the figures are totals for the whole window, not for a step. "
@@ -178,7 +176,7 @@ def _about_steps(names: pl.DataFrame, accounts: Sequence[Account]) -> Iterator[N
         yield Notice(
             "batch_changed",
             "The decode steps differ in their kernels' sizes, as when the batch size changes. The figures "
-            "are means over all of them; compare only captures at the same batch.",
+            "are means over all of them: `--by batch` gives each its own.",
         )
 
 

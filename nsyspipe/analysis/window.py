@@ -59,7 +59,7 @@ class Window:
     @cached_property
     def ranks_on_one_clock(self) -> list[int]:
         """Those whose times can be set beside the leader's."""
-        clock, group = self._trace.ranks[self._leader].clock, self._accounts[self._leader].group
+        clock, group = self._trace.ranks[self._leader].clock, self.accounts[self._leader].group
         return [r.number for index, r in enumerate(self._trace.ranks) if r.clock == clock or index in group]
 
     @property

@@ -1,18 +1,21 @@
 """What `nsyspipe.attribute` returns."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, get_type_hints
 
 import polars as pl
-from msgspec import to_builtins
 
+from nsyspipe.analysis.host_functions.result import HostFunction
 from nsyspipe.analysis.timeline import Timeline
 from nsyspipe.analysis.window import Window
-from nsyspipe.result import LINES, Attribution, to_dict
+from nsyspipe.result import LINES, Attribution, Finding, Group, Kernel, Notice, Operator, to_dict
+
+_PLAIN = (str, int, float, bool)
 
 
 class Result:
-    """Where a decode step goes. Times are in ms; docs/api.md lists the frames' columns."""
+    """Where a step goes. Times are in ms; docs/api.md lists the frames' columns."""
 
     def __init__(self, document: Attribution, window: Window) -> None:
         self.document = document
@@ -24,6 +27,12 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result: {self.verdict}>"
+
+    def _repr_html_(self) -> str:
+        from nsyspipe.report.attribution import answer
+        from nsyspipe.report.notebook import as_html
+
+        return as_html(answer(self.document))
 
     def to_dict(self) -> dict[str, Any]:
         """What `nsyspipe attribute --json` prints."""
@@ -61,16 +70,37 @@ class Result:
 
     @property
     def kernels(self) -> pl.DataFrame:
-        return pl.DataFrame(to_builtins(self.document.kernels))
+        return _frame(self.document.kernels, Kernel)
+
+    @property
+    def operators(self) -> pl.DataFrame:
+        """Empty unless the model is known."""
+        return _frame(self.document.operators, Operator).with_columns(
+            efficiency=pl.Series([each.efficiency for each in self.document.operators], dtype=pl.Float64)
+        )
+
+    @property
+    def host_functions(self) -> pl.DataFrame:
+        """Empty without samples of Python's stack."""
+        return _frame(self.document.host_functions, HostFunction)
+
+    @property
+    def groups(self) -> pl.DataFrame:
+        """A row for each batch with `by="batch"`, or for each capture of a sweep."""
+        groups = self.document.groups
+        return _frame(groups, Group).with_columns(
+            jump=pl.Series([group.jump and group.jump.cause for group in groups], dtype=pl.String),
+            jump_ms=pl.Series([group.jump and group.jump.ms for group in groups], dtype=pl.Float64),
+            **{line: pl.Series([group.ledger[line] for group in groups], dtype=pl.Float64) for line in LINES},
+        )
 
     @property
     def findings(self) -> pl.DataFrame:
-        schema = {"id": pl.String, "ms": pl.Float64, "rank": pl.Int64, "text": pl.String, "advice": pl.String}
-        return pl.DataFrame(to_builtins(self.document.findings), schema)
+        return _frame(self.document.findings, Finding)
 
     @property
     def warnings(self) -> pl.DataFrame:
-        return pl.DataFrame(to_builtins(self.document.warnings), {"id": pl.String, "text": pl.String})
+        return _frame(self.document.warnings, Notice)
 
     @property
     def timeline(self) -> pl.DataFrame:
@@ -84,3 +114,12 @@ class Result:
     def gaps(self, step: int | str = "typical") -> pl.DataFrame:
         """When they ran nothing in that step, and what the host was doing."""
         return self.window.timeline(step).gaps
+
+
+def _frame(rows: Sequence[object], row_type: type) -> pl.DataFrame:
+    """A column for each plain field, with the same types whether or not there are rows."""
+    hints = get_type_hints(row_type)
+    schema = {
+        name: plain for name, hint in hints.items() for plain in _PLAIN if hint in (plain, plain | None)
+    }
+    return pl.DataFrame({name: [getattr(row, name) for row in rows] for name in schema}, schema)

@@ -67,17 +67,23 @@ def floor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Give the least time that a step can take."""
-    from msgspec import to_builtins
+    from msgspec import convert
 
-    from nsyspipe.floor.config import read_config
-    from nsyspipe.floor.roofline import floor
-    from nsyspipe.floor.serving import EXPERTS, Serving
+    from nsyspipe.api.floor import floor
+    from nsyspipe.floor.result import Floor
     from nsyspipe.report.floor import render
 
-    serving = Serving(
+    result = floor(
+        config,
+        gpu=gpu,
+        bandwidth=bandwidth,
+        tflops=tflops,
+        phase=phase,
+        batch=batch,
+        context=context,
         tp=tp,
         dp=dp,
-        spread=EXPERTS if ep else frozenset(),
+        ep=ep,
         pp=pp,
         dcp=dcp,
         draft_tokens=draft_tokens,
@@ -86,17 +92,7 @@ def floor(
         state_dtype=state_dtype,
         overrides=_json_object(overrides),
     )
-    result = floor(
-        read_config(config),
-        serving,
-        gpu=gpu,
-        bytes_per_second=None if bandwidth is None else bandwidth * 1e9,
-        teraflops=tflops,
-        phase=phase,
-        batch=batch,
-        context=context,
-    )
-    print(json.dumps(to_builtins(result), indent=2) if as_json else render(result))
+    print(json.dumps(result, indent=2) if as_json else render(convert(result, Floor)))
 
 
 def _json_object(text: str) -> dict[str, Any]:

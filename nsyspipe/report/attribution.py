@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import asdict
 
 from nsyspipe.analysis.kernels.symbols import short_name
-from nsyspipe.report import summary
+from nsyspipe.report import summary, views
 from nsyspipe.report.document import Part, Section, Table, count, ms
 from nsyspipe.report.operators import operators
 from nsyspipe.report.summary import EVERYTHING, Room
@@ -25,11 +25,18 @@ _LEFT_OUT = {
 
 
 def answer(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
+    """On one screen, a view that was asked for takes the place of the ledger and the operators."""
+    asked = views.asked_for(result, full=room is EVERYTHING)
+    usual = [
+        summary.ledger(result, room),
+        operators(result, room.operators, with_floors=room == EVERYTHING),
+    ]
     return _with_content(
         summary.headline(result),
         *summary.findings(result, room),
-        summary.ledger(result, room),
-        operators(result, room.operators, with_floors=room == EVERYTHING),
+        views.per_token(result),
+        *asked,
+        *(usual if room is EVERYTHING or not asked else []),
         summary.trust(result, room),
     )
 

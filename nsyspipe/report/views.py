@@ -200,7 +200,7 @@ def one_step(step: OneStep, full: bool = False) -> Section:
     ]
     parts: list[Part] = [*_differences(step), Table(rows, "<>>><")]
     lists = {
-        "Host in:": [Excess(_place(each.name), each.ms, each.typical_ms) for each in step.host],
+        "Host:": [Excess(_place(each.name), each.ms, each.typical_ms) for each in step.host],
         "Operators:": step.operators,
         "Kernels:": [Excess(short_name(each.name), each.ms, each.typical_ms) for each in step.kernels],
     }

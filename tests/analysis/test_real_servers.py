@@ -76,9 +76,12 @@ def test_prefill_is_told_by_its_work(name, decode, prefill):
     assert (result_of(name).steps.decode, result_of(name).steps.prefill) == (decode, prefill)
 
 
-@pytest.mark.parametrize(("name", "batch"), [("sglang_dense", 1), ("sglang_mixed", 16), ("vllm_mixed", 16)])
+@pytest.mark.parametrize(
+    ("name", "batch"), [("sglang_dense", 1), ("sglang_mixed", 15.8), ("vllm_mixed", 15.4)]
+)
 def test_the_batch(name, batch):
-    assert result_of(name).batch == result_of(name).floor.batch == batch
+    """16 clients, of which one or two are between requests in some steps."""
+    assert (round(result_of(name).batch, 1), result_of(name).floor.batch) == (batch, round(batch))
 
 
 @pytest.mark.parametrize("name", FIRST)

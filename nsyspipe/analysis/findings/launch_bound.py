@@ -12,6 +12,7 @@ from nsyspipe.analysis.findings.wording import how_many
 from nsyspipe.analysis.operations import OPENS_LAUNCH
 from nsyspipe.analysis.phases import PREFILL
 from nsyspipe.analysis.steps.parts import PART
+from nsyspipe.result import NS_PER_MS
 
 # A gap holds other host code than a launch if it is both this long and this many times the p90 launch gap.
 OTHER_CODE_NS, TIMES_A_LAUNCH = 200_000, 10
@@ -36,7 +37,10 @@ class LaunchBound(Detector):
         gaps_ns, slow = times.host_ns.filter(in_model), int(SLOW_LAUNCHES * launches)
         slow_ns = gaps_ns.quantile(1 - slow / gaps_ns.len(), "lower") if slow < gaps_ns.len() else None
         ns = times.claim(in_model & (times.host_ns <= max(OTHER_CODE_NS, TIMES_A_LAUNCH * (slow_ns or 0))))
-        waiting = times.steps.filter(pl.col("host_gap") > WAITING_SHARE * pl.col("ms"), launch="eager")
+        by_step = pl.DataFrame({"step": times.gaps.table["step"], "ns": ns}).group_by("step").sum()
+        waiting = times.steps.join(by_step, on="step").filter(
+            pl.col("ns") > WAITING_SHARE * NS_PER_MS * pl.col("ms"), launch="eager"
+        )
         details = {"eager_tokens": waiting.select(pl.col("least_tokens").max().round()).item() or 0}
         return replace(times.idle_support(ns), count=launches / times.steps.height, details=details)
 
