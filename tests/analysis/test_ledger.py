@@ -97,7 +97,7 @@ def test_agrees_with_a_plain_sweep(ops, calls, data):
     gaps = idle_gaps(rank, frame, pl.Series(step_starts))
 
     ledger, kernels = Counter(), Counter()
-    for op, step, line, ns in shares.rows():
+    for op, step, line, ns in shares["op", "step", "line", "ns"].rows():
         ledger[step, line] += ns
         kernels[op] += ns
     for gap in gaps.table.to_dicts():
