@@ -9,7 +9,8 @@ from nsyspipe.capture.request import Progress, Request
 from nsyspipe.capture.take import EXPORT_NAME, TakeFailed, Taken, take
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.result import Attribution
-from nsyspipe.trace.manifest import Manifest, read_manifest
+from nsyspipe.trace.manifest import Manifest
+from nsyspipe.trace.sources import find_sources
 
 SAVED = "saved in {}. It holds keys and environments: share it through `nsyspipe scrub`."
 
@@ -69,7 +70,7 @@ def _analyse(folder: Path, taken: Taken, progress: Progress) -> Attribution:
     progress.stage("analysing")
     result = None
     try:
-        manifest = read_manifest(folder) or Manifest()
+        manifest = find_sources([folder])[1] or Manifest()
         result = _attribute(folder, manifest)
         _verify(result, manifest, taken, folder)
         if not taken.well:

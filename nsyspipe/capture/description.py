@@ -72,12 +72,15 @@ class Conditions:
         if replicas := self._server.counters():
             self._readings.append(replicas)
 
-    def add_to(self, manifest: Manifest) -> Manifest:
+    @property
+    def idle_replicas(self) -> list[int]:
+        # Our own prompts leave a replica idle between them, and our own requests may outrun the counters.
+        return [] if self._request.own_load else sorted(idle_replicas(self._readings))
+
+    def add_to(self, manifest: Manifest, idle: list[int]) -> Manifest:
         request = self._request
         own = request.batch if request.own_load else 0
         running = [running_on_a_replica(reading, own) for reading in self._readings]
-        # Our own prompts leave a replica idle between them, and our own requests may outrun the counters.
-        idle = set() if request.own_load else idle_replicas(self._readings)
         return replace(
             manifest,
             running_requests=fmean(running) if running else None,

@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from nsyspipe.errors import NsyspipeError
+
 
 @dataclass(frozen=True)
 class Meeting:
@@ -18,13 +20,21 @@ class Meeting:
 
 
 class Nodes:
+    """Every node runs the same capture, and so comes to the same meetings. Only the leader sends requests."""
+
     count = 1
-    index = 0
-    leader = 0  # the node that takes the requests
+    index = 0  # in the order in which the user named them
+    leader = 0
+    clock_offset_ns = 0  # the leader's wall clock less ours, at the last `from_leader`
 
     @property
     def follows(self) -> bool:
         return self.index != self.leader
+
+    @property
+    def number(self) -> int:
+        """The leader is node 0."""
+        return self.index + (self.index < self.leader) if self.follows else 0
 
     def meet(self, value: Any = None) -> Meeting:
         """Wait until every node has come as far. Raises NsyspipeError if one has failed."""
@@ -33,3 +43,20 @@ class Nodes:
     def turn(self) -> AbstractContextManager[None]:
         """No other node holds its ranks during the block."""
         return nullcontext()
+
+    def from_leader(self, value: Any) -> Any:
+        """`value` travels as JSON."""
+        meeting = self.meet(value)
+        self.clock_offset_ns = meeting.clocks_ns[self.leader] - meeting.clocks_ns[self.index]
+        return meeting.values[self.leader]
+
+    def choose_leader(self, server_name: str | None, takes_requests: bool, own_load: bool) -> None:
+        names, taking = zip(*self.meet([server_name, takes_requests]).values, strict=True)
+        if len(known := sorted(set(filter(None, names)))) > 1:
+            raise NsyspipeError(f"these are no nodes of one server: they run {' and '.join(known)}.")
+        if own_load and sum(taking) > 1:
+            raise NsyspipeError(
+                f"{sum(taking)} of the nodes take requests of their own, so one load would leave some idle. "
+                "Capture them one by one, or together with --no-load or --load-command."
+            )
+        self.leader = taking.index(True) if any(taking) else 0

@@ -43,7 +43,7 @@ USUAL_HOLD_SECONDS = 3
 @dataclass(frozen=True)
 class Recorded:
     manifest: Manifest
-    # By the wall clock: the stretch that the capture did not disturb.
+    # By the leader's wall clock: the stretch that the capture did not disturb.
     window_ns: tuple[int, int] | None = None
     samples: tuple[Samples, ...] = ()
 
@@ -57,22 +57,23 @@ def needed_bytes(request: Request, ranks: int) -> int:
 
 def check_and_ask(target: Target, request: Request, progress: Progress) -> None:
     """All that comes before the server is touched."""
-    found = [] if request.via_torch else check_for_nsys(target, for_load=request.own_load)
+    sends_requests = request.own_load and not progress.nodes.follows
+    found = [] if request.via_torch else check_for_nsys(target, for_load=sends_requests)
     space = needed_bytes(request, len(target.tree.ranks))
     found.append(checks.run("disk", lambda: checks.disk_space([request.folder, target.temp], space)))
     if failed := [check.text for check in found if check.status == "failed"]:
         raise NsyspipeError("\n".join(failed))
-    if request.own_load:
+    if sends_requests:
         traffic.own_load(target.server, request, warm_up=True)  # refuses a batch or a context that cannot fit
-    for warning in [check.text for check in found if check.status == "warning"] + target.server.notes:
+    notes = [] if progress.nodes.follows else target.server.notes  # only the leader's settings are used
+    for warning in [check.text for check in found if check.status == "warning"] + notes:
         progress.warn(warning)
-    if request.via_torch:
-        if any(map(injection_library, target.tree.rank_processes)):
-            raise NsyspipeError(
-                "the server is under nsys, and cannot have two profilers. Leave out --via torch."
-            )
-    elif target.to_attach:
+    if request.via_torch and any(map(injection_library, target.tree.rank_processes)):
+        raise NsyspipeError("the server is under nsys, and cannot have two profilers. Leave out --via torch.")
+    progress.nodes.meet()
+    if target.to_attach and not request.via_torch:
         progress.confirm(ATTACH_RISK)
+    progress.nodes.meet()
 
 
 def record_with_torch(target: Target, request: Request, progress: Progress) -> Recorded:
@@ -96,13 +97,17 @@ def record_with_torch(target: Target, request: Request, progress: Progress) -> R
 
         step_ms = untraced.measurement.pace_ms if untraced.measurement else None
         traces = profiler.record(request.folder, request.steps, step_ms, progress, load)
-        manifest = replace(conditions.add_to(manifest), nvlink=gpus.nvlink(), traces=[t.name for t in traces])
+        manifest = replace(
+            conditions.add_to(manifest, conditions.idle_replicas),
+            nvlink=gpus.nvlink(),
+            traces=[t.name for t in traces],
+        )
     write_manifest(request.folder, manifest)
     return Recorded(manifest, samples=untraced.samples)
 
 
 def record_with_nsys(target: Target, request: Request, progress: Progress, lock: socket.socket) -> Recorded:
-    variables = target.variables
+    variables, nodes = target.variables, progress.nodes
     if target.session:
         _recover(target, target.session, progress)
     with ExitStack() as on_failure:
@@ -119,11 +124,14 @@ def record_with_nsys(target: Target, request: Request, progress: Progress, lock:
         step_ms = measurement and measurement.pace_ms
         step_seconds = step_ms / 1000 if step_ms else UNKNOWN_STEP_SECONDS
         window_seconds = 3 * request.steps * step_seconds if request.own_load else request.seconds
-        plan, failures = _prepare_stop(target, step_seconds, window_seconds, progress)
+        with nodes.turn():
+            plan, failures = _prepare_stop(target, step_seconds, window_seconds, progress)
+        nodes.meet()  # none is attached unless all can be stopped
         on_failure.pop_all()
-    missing = _attach(target, variables, failures, progress)
+    with nodes.turn():
+        missing = _attach(target, variables, failures, progress)
     manifest = with_step(describe(target, request, "launch" if target.launched else "attach"), measurement)
-    manifest = replace(manifest, missing_ranks=missing)
+    manifest = replace(manifest, missing_ranks=missing, nodes=nodes.count, node=nodes.number)
     if target.has_window_limit:
         window_limit.count_window(session)
     limit = SPARE_SECONDS + window_seconds + 2 * load_seconds
@@ -136,12 +144,16 @@ def record_with_nsys(target: Target, request: Request, progress: Progress, lock:
         if manifest.measured_ms and was_traced:
             progress.warn(unknown_step("an earlier capture's recording ran while it was measured"))
             manifest = replace(manifest, measured_ms=None, measured_spread_ms=None)
+        nodes.meet()
         progress.stage("starting the recording")
         watchdog.start(Job(session, plan, target.temp, request.folder.absolute(), manifest, limit))
+        nodes.meet()
         return manifest
 
+    turn = ExitStack()
     try:
         recorded = _window(target, request, progress, manifest, start)
+        turn.enter_context(nodes.turn())
     except BaseException:
         if watchdog.recording:
             progress.note(
@@ -150,8 +162,9 @@ def record_with_nsys(target: Target, request: Request, progress: Progress, lock:
             if isinstance(outcome := watchdog.finish(), NsyspipeError):
                 progress.warn(str(outcome))
         raise
-    progress.stage("stopping the recording")
-    stopped = watchdog.finish()
+    with turn:
+        progress.stage("stopping the recording")
+        stopped = watchdog.finish()
     if not isinstance(stopped, Stopped):
         raise stopped
     _report_stop(stopped, progress)
@@ -223,7 +236,9 @@ def _window(
     samples: tuple[Samples, ...] = ()
     with server_gpus(target.tree) as gpus, ExitStack() as stack:
         manifest = replace(manifest, nvlink=gpus.nvlink())
-        if request.own_load:
+        if request.own_load and progress.nodes.follows:
+            manifest = start(manifest)
+        elif request.own_load:
             # Before the load, so that a fast server does not fill the report while nsys gets ready.
             manifest = start(manifest)
             progress.stage(f"recording {request.steps} steps")
@@ -239,10 +254,12 @@ def _window(
         conditions = Conditions(target, request, gpus)
         conditions.count_requests()
         began = time.time_ns()
-        wait()
+        if not progress.nodes.follows:
+            wait()
         ended = time.time_ns()
         conditions.count_requests()
-        return Recorded(conditions.add_to(manifest), (began, ended), samples)
+        began, ended, idle = progress.nodes.from_leader([began, ended, conditions.idle_replicas])
+        return Recorded(conditions.add_to(manifest, idle), (began, ended), samples)
 
 
 def _watch(target: Target, seconds: float, check_source: Callable[[], None]) -> None:

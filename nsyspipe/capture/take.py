@@ -1,5 +1,6 @@
 """All of a capture that happens where the server runs. The analysis follows, perhaps on another machine."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -51,6 +52,8 @@ def _take(request: Request, progress: Progress) -> Taken:
         target = find_target(tree, request.url)
         if not request.pid:
             progress.stage(f"found {target.summary}")
+        server = target.server
+        progress.nodes.choose_leader(server.type.name, not server.load_refusal, request.own_load)
         record.check_and_ask(target, request, progress)
         try:
             if request.via_torch:
@@ -62,6 +65,10 @@ def _take(request: Request, progress: Progress) -> Taken:
                 progress.warn(
                     f"{who} also used GPU {user.gpu}, which makes the server's kernels take longer."
                 )
+            with suppress(
+                NsyspipeError
+            ):  # this node's recording is worth having even if another's stop failed
+                progress.nodes.meet()
             progress.stage("checking that the server is well")
             well = health(target)
             progress.note(well[1])
@@ -87,6 +94,6 @@ def _complete(recorded: record.Recorded, target: Target, folder: Path, progress:
         progress.stage("exporting the report")
         with replacing(folder / EXPORT_NAME, 0o600) as partial:
             export(folder / manifest.traces[0], partial, target.nsys)
-            trim(partial, recorded.window_ns)
+            trim(partial, recorded.window_ns, progress.nodes.clock_offset_ns)
         manifest = replace(manifest, traces=[EXPORT_NAME])
     write_manifest(folder, manifest)

@@ -17,13 +17,20 @@ def _tables(database: sqlite3.Connection) -> set[str]:
     return {name for (name,) in database.execute("select name from sqlite_master where type = 'table'")}
 
 
-def trim(export: Path, window_ns: tuple[int, int]) -> None:
-    """Keep the GPU's work within `window_ns`, which is by the wall clock, and the calls that launched it."""
+def trim(export: Path, window_ns: tuple[int, int], clock_offset_ns: int = 0) -> None:
+    """Keep the GPU's work within `window_ns`, which is by the wall clock, and the calls that launched it.
+
+    The offset takes this machine's wall clock to that of the window, on which the export then stays.
+    """
     try:
         with closing(sqlite3.connect(export, isolation_level=None)) as database:
             tables = _tables(database)
             if {KERNELS, CALLS, "TARGET_INFO_SESSION_START_TIME"} <= tables:
                 database.executescript("pragma journal_mode = off; pragma synchronous = off; begin")
+                database.execute(
+                    "update TARGET_INFO_SESSION_START_TIME set utcEpochNs = utcEpochNs + ?",
+                    (clock_offset_ns,),
+                )
                 (origin,) = database.execute(
                     "select utcEpochNs from TARGET_INFO_SESSION_START_TIME"
                 ).fetchone()

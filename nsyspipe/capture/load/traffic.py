@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from nsyspipe.capture.folders import make_private
@@ -44,11 +44,17 @@ class Untraced:
 def measure_own(target: Target, request: Request, progress: Progress) -> Untraced:
     if not request.own_load:
         return Untraced()
+    progress.nodes.meet()  # another node's trial would disturb the step
+    if progress.nodes.follows:
+        return _follow(target, request, progress)
     what = "time to first token" if request.phase == "prefill" else "step"
     each = f" on each of {target.server.replicas} replicas" * (target.server.replicas > 1)
     progress.stage(f"measuring the untraced {what} at batch {request.batch}{each}")
     seconds = SAMPLER_START_SECONDS + SAMPLING_SECONDS if request.sampling else MEASURE_S
-    with own_load(target.server, request, True, seconds) as load, _sampling(target, request) as sampled:
+    with (
+        own_load(target.server, request, True, seconds) as load,
+        _sampling(target, request, progress) as sampled,
+    ):
         measurement = _announced(load.measure(SAMPLING_SECONDS if sampled.running else MEASURE_S), progress)
     return _untraced(measurement, sampled, progress)
 
@@ -58,7 +64,7 @@ def _measure_others(
 ) -> Untraced:
     progress.stage("measuring the untraced step from the server's counters")
     measurement = None
-    with _sampling(target, request) as sampled:
+    with _sampling(target, request, progress) as sampled:
         enough = time.monotonic() + SAMPLING_SECONDS
         try:
             measurement = _announced(measure_traffic(target.server, goes_on), progress)
@@ -69,17 +75,32 @@ def _measure_others(
     return _untraced(measurement, sampled, progress)
 
 
-def _sampling(target: Target, request: Request) -> AbstractContextManager[Sampled]:
-    if not request.sampling:
-        return nullcontext(Sampled())
+def _follow(target: Target, request: Request, progress: Progress) -> Untraced:
+    """A further node samples its ranks for as long as the leader measures."""
+    with _sampling(target, request, progress) as sampled:
+        pass
+    return _untraced(None, sampled, progress)
+
+
+@contextmanager
+def _sampling(target: Target, request: Request, progress: Progress) -> Iterator[Sampled]:
     # Where the scheduler is a process of its own, its stalls show in the ranks only as waits.
     engines = [pid for pid, process in target.tree.processes.items() if process.title.role == "engine"]
-    return sampling(dict.fromkeys(engines) | {rank.pid: rank.rank for rank in target.tree.ranks})
+    ranks = dict.fromkeys(engines) | {rank.pid: rank.rank for rank in target.tree.ranks}
+    progress.nodes.meet()
+    with sampling(ranks) if request.sampling else nullcontext(Sampled()) as sampled:
+        yield sampled
+        progress.nodes.meet()
 
 
 def _untraced(measurement: Measurement | None, sampled: Sampled, progress: Progress) -> Untraced:
     for problem in sampled.problems:
         progress.warn(f"no Python functions can be named: {problem}")
+    told = progress.nodes.from_leader(
+        measurement and [measurement.step_ms, measurement.pace_ms, measurement.batch]
+    )
+    if told and progress.nodes.follows:
+        measurement = Measurement(told[0], told[1], None, told[2], None)
     step_ms = measurement.step_ms if measurement else None
     return Untraced(measurement, tuple(replace(each, step_ms=step_ms) for each in sampled.samples))
 
@@ -108,6 +129,10 @@ class OtherTraffic:
 def other_traffic(target: Target, request: Request, progress: Progress) -> Iterator[OtherTraffic]:
     """Enters once requests run that are not ours, and their step has been measured."""
     server = target.server
+    progress.nodes.meet()  # another node's attach would disturb the step
+    if progress.nodes.follows:
+        yield OtherTraffic(_follow(target, request, progress))
+        return
     if request.load_command is None:
         if not _await_requests(server, OWN_TRAFFIC_SECONDS, lambda: True):
             raise NsyspipeError(

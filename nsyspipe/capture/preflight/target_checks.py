@@ -76,9 +76,8 @@ def _same_container(target: Target) -> str:
                 ) from error
             if not same:
                 raise NsyspipeError(
-                    f"pid {process.pid} is in another {kind} namespace. Run nsyspipe inside its container "
-                    f"(docker exec, lxc exec, or nsenter -a -t {process.pid}), with the pid that it has "
-                    "there."
+                    f"pid {process.pid} is in another {kind} namespace. Name its container with --container "
+                    f"or --pod, and leave out --pid. Or run nsyspipe under `nsenter -a -t {process.pid}`."
                 )
     return "the server shares our files, pids and network"
 

@@ -182,7 +182,7 @@ def serve(orders: IO[bytes], answers: IO[bytes], scratch: Path) -> None:
                 "health": None,
             }
         _await_watchdog()
-        caller.send("outcome", **outcome, leader=progress.nodes.leader)
+        caller.send("outcome", **outcome, node=progress.nodes.number)
         _send_files(caller, folder)
         if not caller.receive("received") and any(path.is_file() for path in folder.rglob("*")):
             return

@@ -121,7 +121,7 @@ class _Job:
         self._ended: set[int] = set()
         self._refusals: dict[str, str | None] = {}  # by question, so that each is asked once
         self._interrupted = False
-        self._first = 0  # the node that takes the requests
+        self._numbers: dict[int, int] = {}  # the leader is node 0
 
     def run(self, kind: str, orders: list[Message]) -> list[Outcome]:
         """Returns the outcomes, the leading node's first. Raises if any is a failure."""
@@ -147,8 +147,12 @@ class _Job:
         return self._all_or_failure()
 
     def _all_or_failure(self) -> list[Outcome]:
-        outcomes = dict(sorted(self._outcomes.items(), key=lambda item: (item[0] != self._first, item[0])))
-        errors = [self._about(index, each.error) for index, each in outcomes.items() if each.error]
+        outcomes = dict(sorted(self._outcomes.items(), key=lambda item: self._numbers.get(item[0], item[0])))
+        said_by: dict[str, list[int]] = {}
+        for index, each in outcomes.items():
+            if each.error:
+                said_by.setdefault(each.error, []).append(index)
+        errors = [text if len(by) == len(outcomes) else self._about(by, text) for text, by in said_by.items()]
         if not errors:
             return list(outcomes.values())
         said = "\n".join([error for error in errors if ANOTHER_FAILED not in error] or errors)
@@ -168,10 +172,8 @@ class _Job:
                     break
                 self._for_main.put(partial(self._answer, index, message))
             self._for_main.put(partial(self._end, index))
-            self._first = leader = int(message["leader"])
-            folder = self._folder and node_folder(
-                self._folder, 0 if index == leader else index + (index < leader)
-            )
+            self._numbers[index] = int(message["node"])
+            folder = self._folder and node_folder(self._folder, self._numbers[index])
             error = message.get("error") and connection.in_our_terms(message["error"], folder)
             outcome = Outcome(message.get("value"), error, message.get("health"))
             if size := next(iter(connection))["bytes"]:
@@ -185,14 +187,15 @@ class _Job:
             self._for_main.put(partial(self._end, index))
             self._for_main.put(partial(self._outcomes.__setitem__, index, outcome))
 
-    def _about(self, index: int, text: str) -> str:
-        return text if len(self._connections) == 1 else f"{self._connections[index].place}: {text}"
+    def _about(self, indexes: list[int], text: str) -> str:
+        names = ", ".join(str(self._connections[index].place) for index in indexes)
+        return text if len(self._connections) == 1 else f"{names}: {text}"
 
     def _answer(self, index: int, message: Message) -> None:
         connection, kind, progress = self._connections[index], message["kind"], self._progress
         text = connection.in_our_terms(message.get("text", ""), self._folder)
         if kind in ("say", "stage", "note", "warn"):
-            getattr(progress, kind)(self._about(index, text))
+            getattr(progress, kind)(self._about([index], text))
         elif kind == "confirm" and not self._interrupted:
             if text not in self._refusals:
                 try:

@@ -47,10 +47,13 @@ def _sshd(tmp_path_factory, bare_python):
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
         "PidFile none\nStrictModes no\nPasswordAuthentication no\n"
         f"SetEnv HOME={folder} TMPDIR={folder}/tmp PATH={folder}/bin:{bare_python.parent}:/usr/bin:/bin\n"
-        'ForceCommand printf "a login script that talks"; eval "$SSH_ORIGINAL_COMMAND"\n'
+        "AcceptEnv NODE\n"
+        'ForceCommand printf "a login script that talks"; '
+        '[ "$NODE" ] && export PATH=~/$NODE:$PATH NSYSPIPE_NSYS=~/$NODE/nsys; eval "$SSH_ORIGINAL_COMMAND"\n'
     )
     (folder / "known_hosts").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
     (folder / "config").write_text(
+        "Host first\nSetEnv NODE=first\nHost second\nSetEnv NODE=second\n"
         f"Host down\nPort {free_port()}\nHost *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\n"
         f"IdentityFile {folder}/user\nIdentitiesOnly yes\nUserKnownHostsFile {folder}/known_hosts\n"
     )
@@ -68,7 +71,10 @@ def _sshd(tmp_path_factory, bare_python):
 
 @pytest.fixture
 def sshd(_sshd, monkeypatch):
-    """The far side's home, with its `tmp` and `bin`. For `ssh`, every host but `down` is that one."""
+    """The far side's home, with its `tmp` and `bin`. For `ssh`, every host but `down` is that one.
+
+    The hosts `first` and `second` also have the folders of those names on their PATH, with an nsys.
+    """
     monkeypatch.setenv("PATH", f"{_sshd}/client:{os.environ['PATH']}")
     yield _sshd
     for left in (_sshd / "tmp").iterdir():
