@@ -10,7 +10,6 @@ from typing import Any
 import adbc_driver_manager as adbc
 import adbc_driver_sqlite
 import polars as pl
-import sqlite_utils
 
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.trace.content import cut_short, plain_file, read_head
@@ -25,7 +24,7 @@ MAX_BATCHES = 1 << 14
 class Export:
     path: Path  # as the user knows it, which may be a compressed file or a report
     uri: str
-    database: sqlite_utils.Database
+    database: sqlite3.Connection
     tables: dict[str, frozenset[str]]  # the columns of each
 
     def has(self, table: str, *columns: str) -> bool:
@@ -85,13 +84,17 @@ def open_export(path: Path) -> Iterator[Export]:
         try:
             with closing(sqlite3.connect(uri, uri=True)) as connection:
                 connection.text_factory = lambda text: text.decode(errors="replace")
-                database = sqlite_utils.Database(connection, execute_plugins=False)
-                tables = {table.name: frozenset(table.columns_dict) for table in database.tables}
-                yield Export(path, uri, database, tables)
+                yield Export(path, uri, connection, _tables(connection))
         except (sqlite3.Error, adbc.Error, UnicodeDecodeError) as error:
             raise NsyspipeError(f"{path} is damaged ({error}). Copy or export it again.") from error
         if file.exists() and file.stat().st_mtime_ns != written:
             raise _being_written(path)
+
+
+def _tables(database: sqlite3.Connection) -> dict[str, frozenset[str]]:
+    names = database.execute("select name from sqlite_master where type = 'table'").fetchall()
+    columns = "select name from pragma_table_info(?)"
+    return {name: frozenset(each for (each,) in database.execute(columns, [name])) for (name,) in names}
 
 
 def _check_whole(file: Path, path: Path) -> None:
