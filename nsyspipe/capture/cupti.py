@@ -30,7 +30,7 @@ def picked_by(nsys: Path, driver: Version | None) -> Version | None:
 
 
 def workaround(nsys: Path, driver: Version | None) -> dict[str, str]:
-    """The variables for a new session."""
+    """The variables for `nsyspipe launch`. An attach needs CUPTI from the start: see agent.c."""
     if picked_by(nsys, driver) != RESET_TRIED_WITH:
         return {}
     return {DIRECTIVES_VARIABLE: ";".join(filter(None, (os.getenv(DIRECTIVES_VARIABLE), RESET_EACH_WINDOW)))}

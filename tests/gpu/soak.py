@@ -1,232 +1,149 @@
-"""Capture real servers on a GPU again and again, and print the figures of docs/capture.md.
+"""Capture busy real servers again and again, and print the figures of docs/verified.md.
 
-    python -m tests.gpu.soak [SERIES[=CAPTURES][@NSYS]...] [--keep DIR]
+    python -m tests.gpu.soak [--lanes N] [--captures N] [--seconds S] KIND[=SERVERS][@NSYS]...
 
-The servers share one GPU. So the steps before and after, and a series' first `alone` captures, are taken
-while the others idle. Between those, all series run side by side. `tp4-busy` needs nsys 2026.1 or newer.
+Install the kit of servers/README.md first. Each lane starts a server, keeps it busy with clients that know
+nothing of the captures, captures it several times, and goes on to the next. The first capture attaches.
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
 import shutil
 import statistics
-import subprocess
 import sys
-import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from nsyspipe.capture.load.steady import Load
-from nsyspipe.capture.server.discovery import find_server
-from nsyspipe.refserver.settings import Shape
-from tests.refserver.running import refserver, wait_for
+from tests.gpu.servers import RESULTS, SGLang, Vllm, measure, running, traffic
 
-NSYSPIPE = [sys.executable, "-m", "nsyspipe"]
-CLIENTS, CLIENT_TOKENS = 2, 60
-MAX_HELD_S = 3
-MAX_FAILURES = 3
-
-
-@dataclass
-class Series:
-    name: str
-    captures: int
-    window: str
-    alone: int = 0
-    tp: int = 1
-    layers: int = Shape.num_hidden_layers  # ranks that share a GPU take milliseconds over each collective
-    launch: bool = False
-    env: dict = field(default_factory=lambda: dict(os.environ))
-    outcomes: list = field(default_factory=list)
-    requests: list = field(default_factory=list)  # for each of the clients', whether it came back whole
-
-    @property
-    def traffic(self):
-        return "--no-load" in self.window
-
-    @property
-    def failures(self):
-        return sum(not outcome["ok"] for outcome in self.outcomes)
-
-
-SERIES = [
-    Series("tp1", 50, "--steps 50 --context 1024", alone=2),
-    Series("tp1-busy", 50, "--no-load --seconds 0.5"),
-    Series("tp4-busy", 20, "--no-load --seconds 2", alone=1, tp=4, layers=2),
-    Series("tp8", 1, "--steps 12", alone=1, tp=8, layers=2),
-    Series("tp8-launched", 1, "--steps 12", alone=1, tp=8, layers=2, launch=True),
-    Series("transformers", 1, "--no-load --seconds 2"),
+# The short requests bring prefills, and a batch that `sglang-misses` has no graph for.
+CLIENTS = [(128, 150), (128, 170), (200, 8)]
+SLOW_CLIENTS = [(32, 30), (32, 40)]
+# A first window must be long enough to fill one of CUPTI's buffers, which is when nsys can crash.
+FIRST_SECONDS, LATER_SECONDS = 3, 0.5
+GRAPHS = ["--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", "1", "2"]
+VLLM_GRAPHS = [
+    "--max-num-seqs",
+    "4",
+    "--compilation-config",
+    '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}',
 ]
+LAUNCH = ["nsyspipe", "launch", "--"]
 
 
-def capture(series, pid, keep):
-    number = len(series.outcomes) + 1
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, began = Path(scratch, "capture"), time.monotonic()
-        command = [*NSYSPIPE, "capture", f"--pid={pid}", "--yes", "--json", "-o", folder]
-        command += series.window.split()
-        ran = subprocess.run(command, input="", capture_output=True, text=True, env=series.env)
-        wall_s = time.monotonic() - began
-        result = json.loads(ran.stdout or "{}")
-        warnings = [warning["id"] for warning in result.get("warnings", ())]
-        if keep:
-            (keep / f"{series.name}-{number}.txt").write_text(ran.stderr)
-            if folder.exists() and (
-                number <= max(series.alone, 1) or ran.returncode or "lost_kernels" in warnings
-            ):
-                shutil.move(folder, keep / f"{series.name}-{number}")
-    held = re.search(r"held for ([\d.]+) s", ran.stderr)
-    outcome = {
-        "ok": ran.returncode == 0,
-        "wall_s": round(wall_s, 1),
+def sglang_on_ranks(name, ranks):
+    flags = [*GRAPHS, "4", "--tp-size", ranks, "--disable-custom-all-reduce"]
+    return SGLang(name, "qwen3_1.5b_4_layers", flags, one_card=True)
+
+
+KINDS = {
+    "sglang": lambda name: SGLang(name, "qwen3_0.6b", [*GRAPHS, "4"]),
+    "sglang-misses": lambda name: SGLang(name, "qwen3_0.6b", GRAPHS),
+    "sglang-launched": lambda name: SGLang(name, "qwen3_0.6b", [*GRAPHS, "4"], wrapper=LAUNCH),
+    "sglang-tp2": lambda name: sglang_on_ranks(name, 2),
+    "sglang-tp4": lambda name: sglang_on_ranks(name, 4),
+    "vllm": lambda name: Vllm(name, "qwen3_0.6b", VLLM_GRAPHS),
+    "vllm-eager": lambda name: Vllm(name, "qwen3_0.6b", ["--enforce-eager", "--max-num-seqs", "4"]),
+    "vllm-launched": lambda name: Vllm(name, "qwen3_0.6b", VLLM_GRAPHS, wrapper=LAUNCH),
+}
+
+
+def say(**figures):
+    print(json.dumps(figures) + "\n", end="", flush=True)
+
+
+def capture(server, number, out):
+    seconds = LATER_SECONDS if number else FIRST_SECONDS
+    seconds *= 2 if server.one_card else 1  # ranks that take turns on a card have long steps
+    status = server.capture(
+        str(number), "--no-load", "--seconds", seconds, "--json", env=server.env, seconds=100
+    )
+    said = (server.folder / f"{number}.txt").read_text()
+    shutil.rmtree(server.folder / str(number), ignore_errors=True)
+    told, brace, result = said.partition("\n{")
+    result = json.JSONDecoder().raw_decode("{" + result)[0] if brace else {}
+    if status or not number:
+        (out / f"{server.name}-{number}.txt").write_text(told + said[-600:])
+    held = re.search(r"held for ([\d.]+) s", told)
+    steps = result.get("steps", {}).get("decode", 0)
+    return {
+        "server": server.name,
+        "attached": "attaching to" in told,
+        "status": status,
+        "crashed": "nsys itself has crashed" in said,
+        "well": "The server is well" in told,
         "held_s": held and float(held[1]),
-        "steps": [rank["decode_steps"] for rank in result.get("ranks", ())],
-        "kernels_a_step": round(sum(kernel["calls"] for kernel in result.get("kernels", ())), 2),
-        "warnings": warnings,
+        "kernels": round(steps * sum(kernel["calls"] for kernel in result.get("kernels", ()))),
+        "warnings": [warning["id"] for warning in result.get("warnings", ())],
     }
-    series.outcomes.append(outcome)
-    say(series.name, number, json.dumps(outcome), "" if outcome["ok"] else ran.stderr)
 
 
-def say(*words):
-    print(" ".join(map(str, (time.strftime("%T"), *words))) + "\n", end="", flush=True)
+def soak(server, options):
+    """Its captures, and what its clients saw."""
+    captures = []
+    if time.monotonic() > options.last_start:
+        return captures, None
+    with running(server) as up:
+        if not up:
+            return captures, None
+        measure(server, batch=3, tokens=10)  # compiles the kernels
+        with traffic(server, SLOW_CLIENTS if server.one_card else CLIENTS) as seen:
+            while len(captures) < options.captures and time.monotonic() < options.deadline:
+                captures.append(capture(server, len(captures), options.out))
+                say(**captures[-1])
+        say(server=server.name, requests=len(seen.answers), dropped=seen.dropped)
+    return captures, seen
 
 
-@contextmanager
-def clients(server, series):
-    """Other people's requests, whose prompts and lengths the capture knows nothing of."""
-    done = threading.Event()
-
-    def client(tokens):
-        body = {"model": "any", "prompt": "a few words", "max_tokens": tokens, "ignore_eos": True}
-        while not done.is_set():
-            try:
-                status, reply = server.post("/v1/completions", body)
-                series.requests.append(status == 200 and reply["usage"]["completion_tokens"] == tokens)
-            except OSError:
-                series.requests.append(False)
-                return
-
-    with ThreadPoolExecutor() as pool:
-        running = [pool.submit(client, CLIENT_TOKENS + 7 * n) for n in range(CLIENTS * series.traffic)]
-        try:
-            yield
-        finally:
-            done.set()
-        for future in running:
-            future.result()
-
-
-def start(series, stack, device):
-    model = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    (model / "config.json").write_text(json.dumps(Shape(num_hidden_layers=series.layers).config()))
-    flags = ["--device", device, "--tp", series.tp, "--model-path", model, "--max-running-requests", CLIENTS]
-    prefix = [*NSYSPIPE, "launch", "--"] if series.launch else []
-    server = stack.enter_context(refserver(*flags, "--overlap", prefix=prefix, env=series.env))
-    assert server.post("/pause_generation", {"mode": "in_place"})[0] == 403
-    return server
-
-
-def step_ms(server):
-    with Load(find_server(server.pids), context=1024, stall_s=10) as load:
-        measured = load.measure()
-    # Its last steps would otherwise share the GPU with the next server's measurement.
-    wait_for(lambda: not server.open_requests())
-    time.sleep(3 * measured.step_ms / 1000)
-    return round(measured.step_ms, 3)
-
-
-def repeat(series, server, captures, options):
-    if len(series.outcomes) >= captures:
-        return
-    with clients(server, series):
-        while len(series.outcomes) < captures and series.failures < MAX_FAILURES:
-            if time.monotonic() > options.deadline:
-                return
-            capture(series, server.pid, options.keep)
-
-
-def summarise(series, **figures):
+def summarise(soaked):
     """Returns the number of faults."""
-    held = [outcome["held_s"] for outcome in series.outcomes if outcome["held_s"]]
+    captures = [capture for of_server, _ in soaked for capture in of_server]
+    clients = [seen for _, seen in soaked if seen]
+    held = sorted(capture["held_s"] for capture in captures if capture["held_s"])
     faults = {
-        "not_run": series.captures - len(series.outcomes),
-        "failed": series.failures,
-        "with_lost_kernels": sum("lost_kernels" in outcome["warnings"] for outcome in series.outcomes),
-        "held_too_long": sum(seconds > MAX_HELD_S for seconds in held),
-        "dropped": series.requests.count(False),
+        "servers_not_run": len(soaked) - len(clients),
+        "failed": sum(bool(capture["status"]) for capture in captures),
+        "crashed": sum(capture["crashed"] for capture in captures),
+        "not_well": sum(not capture["well"] for capture in captures),
+        "dropped": sum(seen.dropped for seen in clients),
     }
-    figures |= {"captures": len(series.outcomes), "requests": len(series.requests)}
-    if held:
-        figures |= {"median_held_s": statistics.median(held), "longest_held_s": max(held)}
-    say("SUMMARY", series.name, json.dumps(figures | faults))
+    say(
+        captures=len(captures),
+        first_attaches=sum(capture["attached"] for capture in captures),
+        requests=sum(len(seen.answers) for seen in clients),
+        median_held_s=statistics.median(held) if held else None,
+        longest_held_s=max(held, default=None),
+        **faults,
+    )
     return sum(faults.values())
 
 
-def soak_reference_servers(chosen, options):
-    with ExitStack() as stack, ThreadPoolExecutor(len(SERIES)) as pool:
-        servers = pool.map(lambda series: start(series, stack, options.device), chosen)
-        pairs = list(zip(chosen, servers, strict=True))
-        before_ms = {}
-        for series, server in pairs:
-            before_ms[series.name] = step_ms(server)
-            say(series.name, "runs as pid", server.pid, "at", before_ms[series.name], "ms a step")
-            repeat(series, server, min(series.alone, series.captures), options)
-        list(pool.map(lambda pair: repeat(*pair, pair[0].captures, options), pairs))
-        return sum(
-            summarise(
-                series,
-                step_before_ms=before_ms[series.name],
-                step_after_ms=step_ms(server) if series.failures < len(series.outcomes) else None,
-            )
-            for series, server in pairs
-        )
-
-
-def attach_to_transformers(series, options):
-    program = [sys.executable, Path(__file__).with_name("generate_loop.py")]
-    with (
-        tempfile.NamedTemporaryFile("r") as log,
-        Path(log.name).open("w") as output,
-        subprocess.Popen(program, stdout=output) as loop,
-    ):
-        try:
-            wait_for(log.read, 120)
-            for _ in range(series.captures):
-                capture(series, loop.pid, options.keep)
-            log.read()
-            return summarise(series, generates_still=bool(wait_for(log.read)))
-        finally:
-            loop.kill()
-
-
-def choose(entry):
-    name, captures, nsys = re.fullmatch(r"([^=@]+)(?:=(\d+))?(?:@(.+))?", entry).groups()
-    (series,) = (series for series in SERIES if series.name == name)
-    series.captures = int(captures or series.captures)
-    series.env |= {"NSYSPIPE_NSYS": nsys} if nsys else {}
-    return series
+def servers_of(entry):
+    kind, count, nsys = re.fullmatch(r"([^=@]+)(?:=(\d+))?(?:@(.+))?", entry).groups()
+    servers = [KINDS[kind](f"{kind}{'-other-nsys' * bool(nsys)}-{n}") for n in range(int(count or 1))]
+    for server in servers:
+        server.env = {"NSYSPIPE_NSYS": nsys} if nsys else {}
+    return servers
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("series", nargs="*", type=choose, default=SERIES)
-    parser.add_argument("--keep", type=Path, help="a folder for the first captures, and for any that fail")
+    parser.add_argument("servers", nargs="+", type=servers_of, help=", ".join(KINDS))
+    parser.add_argument("--lanes", type=int, default=8)
+    parser.add_argument("--captures", type=int, default=5, help="of each server")
     parser.add_argument("--seconds", type=float, default=3600, help="begin no capture after so long")
-    parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
     options.deadline = time.monotonic() + options.seconds
-    if options.keep:
-        options.keep.mkdir(0o700, parents=True, exist_ok=True)
-    foreign = [series for series in options.series if series.name == "transformers"]
-    faults = soak_reference_servers([series for series in options.series if series not in foreign], options)
-    return bool(faults + sum(attach_to_transformers(series, options) for series in foreign))
+    options.last_start = options.deadline - 60
+    options.out = Path(os.environ.get("RESULTS_OUT", RESULTS))
+    options.out.mkdir(parents=True, exist_ok=True)
+    mixed = [server for turn in itertools.zip_longest(*options.servers) for server in turn if server]
+    with ThreadPoolExecutor(options.lanes) as lanes:
+        return bool(summarise(list(lanes.map(lambda server: soak(server, options), mixed))))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -26,7 +27,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { PROTOCOL = 1, MAX_PACKET = 32768, SILENCE_MS = 5000 };
+enum { PROTOCOL = 1, MAX_PACKET = 32768, SILENCE_MS = 5000, CUPTI_FLUSH_FORCED = 1 };
 
 static const char *profiler = "absent"; /* then "attached" or "failed" */
 static char variables[MAX_PACKET];      /* NAME=VALUE\0..., kept so that a later capture finds the session */
@@ -123,6 +124,37 @@ static int add_variables(void) {
     return 1;
 }
 
+struct cupti_search {
+    const char *injection; /* NULL once it has been passed */
+    const char *found;
+};
+
+/* Libraries come in the order of loading. PyTorch's copy of CUPTI is older than nsys's library, and is not in use. */
+static int find_cupti(struct dl_phdr_info *library, size_t unused, void *data) {
+    struct cupti_search *search = data;
+    if (search->injection && !strcmp(library->dlpi_name, search->injection))
+        search->injection = NULL;
+    else if (!search->injection && strstr(library->dlpi_name, "/libcupti"))
+        search->found = library->dlpi_name;
+    return search->found != NULL;
+}
+
+/* CUPTI has described the GPUs in a buffer of this thread's, which it would hand over only at the first stop. If the
+ * launching thread filled its own 10 MB before that, nsys would meet kernels of a GPU that it does not know, and crash
+ * with "Can't find UUID for CUDA device". Nothing is being recorded yet, so the server need not be still for this. */
+static void deliver_device_records(void *injection) {
+    struct link_map *loaded;
+    if (dlinfo(injection, RTLD_DI_LINKMAP, &loaded))
+        return;
+    struct cupti_search search = {loaded->l_name, NULL};
+    void *cupti = dl_iterate_phdr(find_cupti, &search) ? dlopen(search.found, RTLD_NOW | RTLD_NOLOAD) : NULL;
+    int (*flush)(unsigned) = cupti ? dlsym(cupti, "cuptiActivityFlushAll") : NULL;
+    if (flush)
+        flush(CUPTI_FLUSH_FORCED);
+    if (cupti)
+        dlclose(cupti);
+}
+
 static void attach(const char *given, size_t size) {
     if (variables_size) /* the profiler can be loaded only once */
         return;
@@ -132,7 +164,10 @@ static void attach(const char *given, size_t size) {
     int (*initialize)(void) = library ? dlsym(library, "InitializeInjection") : NULL;
     /* It crashes where there is no driver. A driver that is loaded later finds the variables and calls it itself. */
     int has_driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) != NULL;
-    profiler = initialize && (!has_driver || initialize() == 1) ? "attached" : "failed";
+    int attached = initialize && (!has_driver || initialize() == 1);
+    if (attached)
+        deliver_device_records(library);
+    profiler = attached ? "attached" : "failed";
 }
 
 static void converse(int peer) {

@@ -16,10 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from nsyspipe.capture import cupti
 from nsyspipe.capture.attach import agent
 from nsyspipe.capture.folders import make_scratch, owner_of, temp_folder
-from nsyspipe.capture.gpus import Gpus
 from nsyspipe.capture.processes import Process, descendants, read_process
 from nsyspipe.capture.session import Session, launch_flags
 from nsyspipe.errors import NsyspipeError
@@ -34,7 +32,7 @@ SESSION_SECONDS = 30
 ATTACH_SECONDS = 60
 
 
-def open_session(nsys: Path, ranks: Sequence[Process], gpus: Gpus) -> tuple[Session, dict[str, str]]:
+def open_session(nsys: Path, ranks: Sequence[Process]) -> tuple[Session, dict[str, str]]:
     """A session that outlives this command and this login, and the variables that join a process to it."""
     owner = owner_of(ranks[0])
     launch = [str(nsys), "launch", f"--session-new=attached-{ranks[0].pid}", *launch_flags(nsys)]
@@ -48,7 +46,7 @@ def open_session(nsys: Path, ranks: Sequence[Process], gpus: Gpus) -> tuple[Sess
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={**environment, "TMPDIR": str(temp), **cupti.workaround(nsys, gpus.cuda)},
+            env={**environment, "TMPDIR": str(temp)},
             start_new_session=True,
             **{"cwd": "/", **as_user(owner)},
         )

@@ -77,7 +77,7 @@ def _throwaway(gpus: Gpus, owner: Owner) -> Iterator[_Throwaway | str]:
 
 def open_tried_session(nsys: Path, ranks: list[Process], gpus: Gpus) -> Trial:
     with ExitStack() as on_failure, _throwaway(gpus, owner_of(ranks[0])) as throwaway:
-        session, variables = join.open_session(nsys, ranks, gpus)
+        session, variables = join.open_session(nsys, ranks)
         on_failure.callback(join.discard_session, session)
         skipped = throwaway if isinstance(throwaway, str) else throwaway.answer()
         if isinstance(throwaway, _Throwaway) and skipped == "ready":

@@ -135,14 +135,14 @@ def test_a_file_written_during_the_tidying_up_is_removed_too(rig):
         while [ -e 1 ]; do n=$((n + 1)); : > $n; done &) >/dev/null 2>&1""",
     )
     with refserver(env=rig.env) as server:
-        session, _ = join.open_session(rig.nsys, [read_process(server.ranks[0])], Gpus())
+        session, _ = join.open_session(rig.nsys, [read_process(server.ranks[0])])
         join.discard_session(session)
         wait_for(lambda: not session.temp.exists())
 
 
 def test_a_session_that_has_ended_is_reported(rig):
     with refserver(env=rig.env) as server:
-        session, variables = join.open_session(rig.nsys, [read_process(server.ranks[0])], Gpus())
+        session, variables = join.open_session(rig.nsys, [read_process(server.ranks[0])])
         assert not agent.load(server.ranks, False)
         assert not join.attach(server.ranks, variables)
         join.discard_session(session)
@@ -207,3 +207,25 @@ def test_cupti_is_in_use_only_while_the_driver_points_into_it(tmp_path):
             assert process.stdout.read(1)
             assert cupti.client_of(process.pid) == expected
             process.stdin.write(b"\n")
+
+
+def test_the_agent_flushes_the_cupti_that_nsys_loaded_and_no_other(tmp_path):
+    """Without that flush nsys crashes on a GPU, which tests/gpu/soak.py shows."""
+    flush = '#include <stdio.h>\nint cuptiActivityFlushAll(unsigned f) { dprintf(1, "%s %u\\n", "WHO", f); }'
+    load = f'dlopen("{tmp_path}/libcupti.so.13.2", RTLD_NOW)'
+    libraries = {
+        "libcuda.so.1": "",
+        "libcupti.so.13": flush.replace("WHO", "pytorch"),
+        "libcupti.so.13.2": flush.replace("WHO", "nsys"),
+        "injection.so": f"#include <dlfcn.h>\nint InitializeInjection(void) {{ return !!{load}; }}",
+    }
+    for name, source in libraries.items():
+        build = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-xc", "-o", tmp_path / name, "-"]
+        subprocess.run(build, input=source, text=True, check=True)
+    program = "import ctypes, sys; [*map(ctypes.CDLL, sys.argv[1:])]; input()"
+    preloaded = [tmp_path / "libcuda.so.1", tmp_path / "libcupti.so.13", agent.build()]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program, *preloaded], **pipes) as process:
+        wait_for(lambda: agent.status(process.pid))
+        assert not join.attach([process.pid], {"CUDA_INJECTION64_PATH": str(tmp_path / "injection.so")})
+        assert process.communicate("\n")[0] == "nsys 1\n"
