@@ -125,4 +125,4 @@ def _salvage(folder: Path) -> str:
         if names := sorted(path.name for path in folder.iterdir()):
             return f"Kept in {folder}: {', '.join(names)}."
         folder.rmdir()
-    return "Nothing was saved."
+    return f"Nothing was saved in {folder}."
