@@ -132,11 +132,12 @@ def _of_all_replicas(mean: float | None, result: Attribution, serving: Serving) 
 
 
 def _decode_sizes(manifest: Manifest, options: FloorOptions, result: Attribution, serving: Serving) -> Sizes:
-    if result.batch and result.batch_source in ("counters", "load"):
-        # Counters are a mean over all replicas, and the load is the whole server's.
-        batch: int | None = max(
-            1, round(result.batch * (serving.dp if result.batch_source == "counters" else 1))
-        )
+    loaded_each = manifest.own_load and manifest.batch_per_replica
+    if result.batch and (loaded_each or result.batch_source == "counters"):
+        idle = {rank.replica for rank in manifest.ranks if rank.rank in manifest.idle_ranks}
+        batch: int | None = max(1, round(result.batch * max(1, serving.dp - len(idle))))
+    elif result.batch and result.batch_source == "load" and not manifest.batch_per_replica:
+        batch = max(1, round(result.batch))
     else:
         batch = _of_all_replicas(result.batch, result, serving)
     # The load's context says nothing of other people's requests.

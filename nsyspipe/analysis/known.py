@@ -28,6 +28,7 @@ class Known:
     speculates: bool = False
     most_requests: int | None = None  # in one step
     prompts: Prompts | None = None
+    idle_ranks: frozenset[int] = frozenset()  # their steps are empty, and only serve other replicas
 
     @classmethod
     def from_manifest(cls, manifest: Manifest) -> Self:
@@ -43,6 +44,7 @@ class Known:
             # A load of prefills rests between its prompts.
             always_busy=manifest.phase == "decode"
             and bool(manifest.batch if manifest.own_load is None else manifest.own_load),
+            idle_ranks=frozenset(manifest.idle_ranks),
             decode_node=has_any(flags, server.decode_node),
             speculates=(manifest.tokens_per_step or 1) > 1
             or any(name.partition(".")[0] in server.speculation_flags for name in flags if flags[name]),

@@ -15,12 +15,13 @@ from nsyspipe.analysis.findings.case import Case
 from nsyspipe.analysis.first_token import first_token, prefill_tokens
 from nsyspipe.analysis.kernels.classify import Rules
 from nsyspipe.analysis.known import Known
-from nsyspipe.analysis.ledger.across_ranks import Peers, compare_ranks, held_up_by_prefills
+from nsyspipe.analysis.ledger.across_ranks import Peers, held_up_by_prefills
 from nsyspipe.analysis.operations import describe_names
 from nsyspipe.analysis.operators.table import operator_table
 from nsyspipe.analysis.overhead import profiler_cost
 from nsyspipe.analysis.phases import DECODE, PHASES, PREFILL, Phase
 from nsyspipe.analysis.speculation import speculation_of
+from nsyspipe.analysis.replicas import compare_within_replicas, running_empty_steps, with_evident_tp
 from nsyspipe.analysis.steps.find import Overrides
 from nsyspipe.analysis.summary import summarise
 from nsyspipe.analysis.verdict import verdict
@@ -51,12 +52,16 @@ def analyse(
     _log.info("Classifying %s GPU operations", f"{sum(rank.ops.height for rank in trace.ranks):,}")
     names = describe_names(trace, options.rules)
     options.overrides.check(trace, names)
+    alone = compare_within_replicas(trace, manifest, names)
+    manifest = with_evident_tp(manifest, trace, names, alone)
     known = Known.from_manifest(manifest)
-    alone = compare_ranks(trace.ranks, names)
     program = expected_program(trace, manifest, options.floor, names)
     setting = Setting(names, options.phase or PHASES[manifest.phase], options.overrides, known, program)
     _log.info("Finding the steps and their ledgers")
     accounts, peers = _account_for_all(trace, alone, setting, map_ranks)
+    # Where no capture has told of them, idle replicas show only now.
+    if not manifest.idle_ranks and (idle := running_empty_steps(accounts, trace.server)):
+        return analyse(trace, replace(manifest, idle_ranks=idle), options, map_ranks)
     if not options.phase and _holds_only_prefill(accounts):
         setting = replace(setting, phase=PREFILL)
         accounts, peers = _account_for_all(trace, alone, setting, map_ranks)
@@ -92,7 +97,7 @@ def analyse(
     result.host_functions = list(case.host.functions)
     result.findings = rank_findings(case)
     result.warnings = [
-        *about_the_trace(trace, names, peers, accounts),
+        *about_the_trace(trace, names, peers, accounts, manifest),
         *about_times(result, accounts, manifest),
         *floor_warnings,
     ]

@@ -24,11 +24,18 @@ _TRAINING = r"(?i)backward|_bwd|bwd_|wgrad|dgrad|adam|optimizer"
 
 
 def about_the_trace(
-    trace: Trace, names: pl.DataFrame, peers: Sequence[Peers], accounts: Sequence[Account]
+    trace: Trace, names: pl.DataFrame, peers: Sequence[Peers], accounts: Sequence[Account], manifest: Manifest
 ) -> Iterator[Notice]:
     yield from trace.notices
     yield from _about_records(trace, accounts)
-    yield from _about_steps(names, accounts)
+    busy = [account for account in accounts if account.rank not in manifest.idle_ranks]
+    yield from _about_steps(names, busy or accounts)
+    if manifest.idle_ranks:
+        yield Notice(
+            "idle_replicas",
+            f"No request reached {_ranks(manifest.idle_ranks)} during the window, so the figures are the "
+            "other replicas'.",
+        )
     collectives = names.select(((pl.col("line") == "comm") & ~pl.col("pairwise")).any()).item()
     if collectives and len(trace.ranks) == 1:
         yield Notice(

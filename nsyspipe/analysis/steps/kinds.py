@@ -25,6 +25,8 @@ def with_kinds(
     """
     table = _without_cut(_with_prefill(table, peers.prefills, known))
     table = with_idle(with_exclusions(table, rank, ops, peers.began_ns), ops, peers.quiet, known)
+    if rank.number in known.idle_ranks:
+        table = table.with_columns(kind=pl.when(KIND != "cut").then(pl.lit("idle")).otherwise(KIND))
     # A prefill holds up decode only between two decode steps, with no wait for requests before it.
     other = pl.when(KIND != "prefill").then(
         pl.when(pl.col("idle_ns") > 0).then(pl.lit("idle")).otherwise(KIND)
