@@ -20,8 +20,8 @@ from nsyspipe.analysis.operations import describe_names
 from nsyspipe.analysis.operators.table import operator_table
 from nsyspipe.analysis.overhead import profiler_cost
 from nsyspipe.analysis.phases import DECODE, PHASES, PREFILL, Phase
-from nsyspipe.analysis.speculation import speculation_of
 from nsyspipe.analysis.replicas import compare_within_replicas, running_empty_steps, with_evident_tp
+from nsyspipe.analysis.speculation import speculation_of
 from nsyspipe.analysis.steps.find import Overrides
 from nsyspipe.analysis.summary import summarise
 from nsyspipe.analysis.verdict import verdict

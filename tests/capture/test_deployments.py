@@ -193,7 +193,6 @@ def test_no_prompt_of_a_prefill_load_can_come_from_the_prefix_cache(tmp_path, ta
     assert (measured.context, measured.step_ms, measured.prefill.ttft_ms >= 20) == (600, None, True)
 
 
-@pytest.mark.xfail(reason="attribute does not read a sweep yet")
 def test_a_sweep_is_one_capture_for_each_point(replicated, via_torch, tmp_path):
     ran = via_torch(replicated, "--batch", "4,1,4", "--context", "64, 1k", "--steps", 8)
     assert ran.returncode == 0, ran.stderr

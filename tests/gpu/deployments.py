@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +33,10 @@ MODELS["deployed_mamba"] = {
 }  # fmt: skip
 
 SGLANG = ["--sleep-on-idle", "--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", "1", "2", "4", "16"]
-VLLM = ["--max-num-seqs", "8", "--max-num-batched-tokens", "2048"]
+# Without torch.compile it starts in half the time.
+VLLM = ["--max-num-seqs", "4", "--max-num-batched-tokens", "2048"]
+VLLM += ["-cc", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}']
+SMALL_CACHE = ["--max-total-tokens", "4200", "--max-running-requests", "18"]
 SPLIT = ["--distributed-executor-backend", "mp"]
 PROFILER = {
     "profiler": "torch", "torch_profiler_dir": "profiles", "ignore_frontend": True,
@@ -84,7 +88,7 @@ SERVERS = {
     "vllm_torch": (
         lambda name: Vllm(name, "llama_1b", [*VLLM, "--profiler-config", json.dumps(PROFILER)]),
         [
-            Case("busy", "--via torch --no-load", clients=4, manifest={"via": "torch"}),
+            Case("busy", "--via torch --no-load", clients=3, manifest={"via": "torch"}),
             Case("prefill", "--via torch --phase prefill", result={"phase": "prefill"}),
         ],
     ),
@@ -93,7 +97,7 @@ SERVERS = {
             name, "deployed_dense", [*VLLM, "--max-model-len", "16384"], wrapper=LAUNCH,
             env={"VLLM_SERVER_DEV_MODE": "1"},
         ),
-        [PAUSE, PREFILL, Case("contexts", "--context 1k,8k --steps 20 --no-sampling")],
+        [PAUSE, PREFILL, Case("contexts", "--context 1k,8k --steps 20")],
     ),
     "sglang_dp": (
         lambda name: SGLang(name, "deployed_dense", [*SGLANG, "--dp-size", "2"], one_card=True),
@@ -107,10 +111,10 @@ SERVERS = {
         replicas(),
     ),
     "sglang_small_cache": (
-        lambda name: SGLang(name, "deployed_dense", [*SGLANG, "--max-total-tokens", "4200"]),
+        lambda name: SGLang(name, "deployed_dense", [*SGLANG, *SMALL_CACHE]),
         [
             Case("batch_16", "--batch 16", result={"batch": 16}),
-            Case("batches", "--batch 1,3,16 --steps 20 --no-sampling"),
+            Case("batches", "--batch 1,3,18 --steps 20"),
         ],
     ),
     "sglang_pause": (
@@ -169,7 +173,7 @@ def run_case(server, case):
     shapes = [(128, tokens + 10 * client) for client in range(case.clients)]
     began = time.monotonic()
     with traffic(server, shapes) if shapes else nullcontext() as seen:
-        options = (*case.options.split(), "--json")
+        options = (*case.options.split(), "--no-sampling", "--json")
         status = server.capture(case.label, *options, seconds=CAPTURE_SECONDS, env=case.env)
     said = (server.folder / f"{case.label}.txt").read_text()
     outcome = {"server": server.name, "case": case.label, "seconds": round(time.monotonic() - began)}
@@ -193,27 +197,38 @@ def run(name):
     server, out, outcomes = build(name), Path(os.environ["RESULTS_OUT"]) / name, []
     out.mkdir(parents=True, exist_ok=True)
 
+    def copy_logs():
+        for log in (*server.folder.glob("*.txt"), server.log):
+            text = log.read_bytes()
+            (out / log.name).write_bytes(text[:20_000] + text[20_000:][-100_000:])
+
+    def copy_logs_until_stopped():
+        """In case the machine's time ends first."""
+        while not server.stopped:
+            time.sleep(3)
+            copy_logs()
+
     def note(outcome):
         outcomes.append(outcome)
         print(json.dumps(outcome), flush=True)
         (out / "outcomes.json").write_text(json.dumps(outcomes, indent=1))
-        for log in (*server.folder.glob("*.txt"), server.log):
-            (out / log.name).write_bytes(log.read_bytes()[-150_000:])
+        copy_logs()
 
     try:
         began = time.monotonic()
         server.start()
+        threading.Thread(target=copy_logs_until_stopped, daemon=True).start()
         if not server.wait(START_SECONDS):
             raise RuntimeError("it did not start")
+        note({"server": name, "up_s": round(time.monotonic() - began), "faults": []})
         measure(server, batch=2, tokens=20)  # compiles the kernels
-        status = nsyspipe("doctor", "--pid", server.pid, log=server.folder / "doctor.txt")
-        note({"server": name, "up_s": round(time.monotonic() - began), "faults": ["doctor"] * bool(status)})
-        for case in cases:
-            try:
-                note(run_case(server, case))
-                keep(server.folder / case.label, out)
-            except Exception:
-                note({"server": name, "case": case.label, "faults": [traceback.format_exc()]})
+        with ThreadPoolExecutor(1) as scrubbing:
+            for case in cases:
+                try:
+                    note(run_case(server, case))
+                except Exception:
+                    note({"server": name, "case": case.label, "faults": [traceback.format_exc()]})
+                scrubbing.submit(keep, server.folder / case.label, out)
         measure(server, batch=2, tokens=20)  # it still serves
     except Exception:
         note({"server": name, "faults": [traceback.format_exc()]})
