@@ -247,6 +247,33 @@ def test_a_real_server_whose_workers_have_set_their_titles(cli):
     assert "secret" not in done.stdout + done.stderr
 
 
+USER = {"etc/passwd": "root:x:0:0::/root:/bin/sh\nserve:x:1000:1000::/home/secret:/bin/sh"}
+OWN_CONF, OFF, ON = "home/secret/.nccl.conf", "NCCL_P2P_DISABLE=1", "NCCL_P2P_DISABLE=0"
+
+
+@pytest.mark.parametrize(
+    ("files", "found", "fix"),
+    [
+        ({OWN_CONF: OFF, "etc/nccl.conf": ON}, OFF, "~/.nccl.conf"),
+        ({OWN_CONF: f"{ON}\n{OFF}", "etc/nccl.conf": OFF}, ON, None),
+        ({OWN_CONF: OFF} | environ(ON), ON, None),
+        ({"root/.nccl.conf": OFF} | environ("HOME=/root"), "none set", None),
+        ({OWN_CONF: ON, "secret/n": OFF} | environ("NCCL_CONF_FILE=/secret/n"), OFF, "$NCCL_CONF_FILE"),
+        ({OWN_CONF: ON, "etc/nccl.conf": OFF} | environ("NCCL_CONF_FILE=/gone"), OFF, "/etc/nccl.conf"),
+        ({f"{PROC}/cwd/n.conf": OFF} | environ("NCCL_CONF_FILE=n.conf"), OFF, "$NCCL_CONF_FILE"),
+        ({f"{PROC}/root/etc/nccl.conf": OFF, "etc/nccl.conf": ON}, OFF, "/etc/nccl.conf"),
+        ({"etc/nccl.conf": "TORCH_NCCL_BLOCKING_WAIT=1\nNCCL_DEBUG\n"}, "none set", None),
+    ],
+)
+def test_nccls_files_are_read_in_its_own_order(mended, files, found, fix):
+    status = (mended / PROC / "status").read_text()
+    put(mended, USER | {f"{PROC}/status": f"Uid:\t1000\t0\t0\t0\n{status}"} | files)
+    row = first("nccl_variables", audit(RANKS, mended))
+    assert row["found"] == found
+    assert fix in row["fix"] if fix else row["fix"] is None
+    assert "secret" not in str(row)
+
+
 def test_without_root_on_this_host():
     script = (
         "import json, os; from nsyspipe.audit import audit\n"
