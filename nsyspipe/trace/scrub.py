@@ -1,44 +1,81 @@
-"""Copy a trace with only what analysis needs, so that it can be shared."""
+"""Copy a trace or a capture with only what analysis needs, so that it can be shared."""
 
 import gzip
 import lzma
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.files import replacing
 from nsyspipe.trace.load import read_all
-from nsyspipe.trace.manifest import Manifest
+from nsyspipe.trace.manifest import Manifest, write_manifest
 from nsyspipe.trace.ranks import assign_ranks, clocks, numbered_samples
 from nsyspipe.trace.readers import reader_for
 from nsyspipe.trace.readers.reader import RankLabels
+from nsyspipe.trace.samples import write_samples
+from nsyspipe.trace.scrub_manifest import scrubbed_manifest
 from nsyspipe.trace.sources import CAPTURE_FILES
+from nsyspipe.trace.sweep import sweep_points
 
 
-def scrub(paths: Sequence[Path], target: Path, *, force: bool = False) -> Manifest | None:
-    """Several files make `target` a folder. Returns the manifest, which is not copied."""
+class Scrubbed(NamedTuple):
+    manifests: int  # that were copied
+    left_behind: Manifest | None
+
+
+def scrub(paths: Sequence[Path], target: Path, *, force: bool = False, as_folder: bool = False) -> Scrubbed:
+    """`target` becomes a folder if it is one, for several files, and for a capture if it has no suffix."""
     if os.path.lexists(target):
         _check_replaceable(target, paths, force)
+    if points := sweep_points(paths):
+        with _new_folder(target) as folder:
+            for point, sizes in points:
+                name = f"batch-{sizes.batch}" + f"-context-{sizes.context}" * bool(sizes.context)
+                _write_capture(*_labels([point]), folder / name)
+        return Scrubbed(len(points), None)
     labels, manifest = _labels(paths)
-    if len(labels) == 1:
+    if len(labels) == 1 and not (as_folder or target.is_dir() or (manifest and not target.suffix)):
         _write(*labels.popitem(), target)
-        return manifest
+        return Scrubbed(0, manifest)
+    with _new_folder(target) as folder:
+        _write_capture(labels, manifest, folder)
+    return Scrubbed(int(bool(manifest)), None)
+
+
+@contextmanager
+def _new_folder(target: Path) -> Iterator[Path]:
+    """It takes the place of `target` once it is whole."""
     try:
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as partial:
-            folder = Path(partial, "whole")
-            folder.mkdir(0o700)
-            for index, path in enumerate(labels):
-                suffix = reader_for(path).suffixes[0]
-                _write(path, labels[path], folder / f"{index}{suffix}{'.gz' * suffix.endswith('.json')}")
+            (folder := Path(partial, "whole")).mkdir(0o700)
+            yield folder
             folder.rename(target)
     except OSError as error:
         raise NsyspipeError(
-            f"cannot make the folder {target} for {len(labels)} traces: {error.strerror}. Give -o a new name."
+            f"cannot make the folder {target}: {error.strerror}. Give -o a new name."
         ) from error
-    return manifest
+
+
+def _write_capture(labels: dict[Path, RankLabels], manifest: Manifest | None, folder: Path) -> None:
+    """The files of all nodes go into one folder, under names that tell nothing."""
+    folder.mkdir(0o700, exist_ok=True)
+    names = []
+    for index, path in enumerate(labels):
+        suffix = reader_for(path).suffixes[0]
+        names.append(f"{index if len(labels) > 1 else 'trace'}{suffix}{'.gz' * suffix.endswith('.json')}")
+        _write(path, labels[path], folder / names[-1])
+    if not manifest:
+        return
+    write_manifest(folder, scrubbed_manifest(manifest, names))
+    # The copies hold them too. Their own file tells processes by pid, which may repeat between nodes.
+    samples = [each for own in labels.values() for each in own.samples if each.times_ns is None]
+    if samples and len({path.parent for path in labels}) == 1:
+        write_samples(folder, samples)
 
 
 def _check_replaceable(target: Path, paths: Sequence[Path], force: bool) -> None:
@@ -47,7 +84,9 @@ def _check_replaceable(target: Path, paths: Sequence[Path], force: bool) -> None
         inputs += path.iterdir() if path.is_dir() else [path.parent / name for name in CAPTURE_FILES]
     if target.exists() and any(path.exists() and path.samefile(target) for path in inputs):
         raise NsyspipeError(f"{target} is part of the input, which is never changed. Give -o another name.")
-    if target.is_dir():  # renaming onto a folder fails unless it is empty
+    if target.is_dir():
+        if any(target.iterdir()):
+            raise NsyspipeError(f"the folder {target} is not empty. Give -o a new or empty one.")
         return
     if not target.is_file():
         raise NsyspipeError(f"{target} exists and is not a regular file. Give -o another name.")

@@ -4,9 +4,13 @@ import stat
 
 import pytest
 
+import nsyspipe
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.nsys import export as export_report
+from nsyspipe.trace.manifest import read_manifest
+from nsyspipe.trace.nodes import node_folder
 from nsyspipe.trace.scrub import scrub
+from nsyspipe.trace.sweep import sweep_points
 from tests.trace.conftest import SECRET
 from tests.trace.files import (
     KERNELS,
@@ -142,3 +146,93 @@ def test_nothing_is_overwritten_or_left_behind_on_a_refusal(tmp_path):
         with pytest.raises(NsyspipeError, match=cause):
             scrub(paths, target)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_text_in_a_pytorch_events_ids_is_left_behind(tmp_path):
+    events = []
+    for rank, label in enumerate([f"[TP01-{SECRET}]", f"[{SECRET}]"]):
+        for each in kineto(device=rank, pid=200 + rank)["traceEvents"]:
+            texts = {"pid": f"{label} {SECRET} {each['pid']}", "tid": f"thread {SECRET} {each['tid']}"}
+            events.append(each | texts | {"args": each["args"] | {"stream": SECRET, "grid": SECRET}})
+        events.append(event("user_annotation", "step", SECRET, 1, texts["pid"], SECRET))
+    scrub([save(tmp_path / "a.json", kineto() | {"traceEvents": events})], tmp_path / "b.json")
+    assert SECRET not in (tmp_path / "b.json").read_text()
+    copy, original = (read(tmp_path / name).ranks for name in ("b.json", "a.json"))
+    assert [(rank.number, rank.pid) for rank in copy] == [(0, 201), (1, 200)]
+    assert all(a.ops.equals(b.ops) and a.calls.equals(b.calls) for a, b in zip(copy, original, strict=True))
+
+
+def figures(path):
+    return nsyspipe.attribute(path).to_dict() | {"traces": None}
+
+
+@pytest.mark.parametrize("target", ["shared", "shared.v2/", "existing.d"])
+def test_a_capture_stays_a_capture(tmp_path, cli, target):
+    capture = SAMPLES / "servers/sglang_sampled_stall"
+    (tmp_path / "existing.d").mkdir()
+    assert cli("scrub", capture, "-o", target, cwd=tmp_path).returncode == 0
+    modes = {path.name: mode(path) for path in (tmp_path / target).iterdir()}
+    assert modes == dict.fromkeys(["manifest.json", "host-samples.json", "trace.sqlite"], 0o600)
+    copy = figures(tmp_path / target)
+    assert copy == figures(capture) and copy["measured_ms"] and copy["floor"] and copy["host_functions"]
+    assert cli("scrub", capture, "-o", target, "--force", cwd=tmp_path).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "shown"),
+    [
+        ("Qwen/Qwen3-4B", "Qwen/Qwen3-4B"),
+        (f"/home/{SECRET}/.cache/huggingface/hub/models--Qwen--Qwen3-4B/snapshots/1cfa9a7", "Qwen/Qwen3-4B"),
+        (f"/data/{SECRET}/qwen/", "qwen"),
+        (f"~{SECRET}/qwen", "qwen"),
+        (f"users/{SECRET}/qwen", "qwen"),
+        (f"/home/{SECRET}", "~"),
+        (f"s3://me:{SECRET}@{SECRET}/qwen?signature=a/{SECRET}", "qwen"),
+    ],
+)
+def test_a_manifest_loses_its_keys_and_folders(tmp_path, model, shown):
+    (capture := tmp_path / "capture").mkdir()
+    sample(capture / f"{SECRET}.sqlite")
+    (capture / "server.log").write_text(SECRET)
+    fix = f"echo max | sudo tee /sys/fs/cgroup/user.slice/{SECRET}.scope/cpu.max /home/{SECRET}/x"
+    manifest(
+        capture,
+        [f"{SECRET}.sqlite"],
+        ranks=[{"rank": 0, "pid": 2289, "title": f"python --api-key {SECRET}"}],
+        model=model,
+        model_config={"_name_or_path": model, "text_config": {"hf_token": SECRET, "bos_token_id": 1}},
+        flags={"model_path": model, "api_key": SECRET, "tp_size": 2, "SGLANG_KEY": SECRET},
+        audit={"checks": [{"check": "cgroup_quota", "fix": fix}]},
+        environment={"HF_TOKEN": SECRET},
+    )
+    scrub([capture], tmp_path / "copy")
+    for path in (tmp_path / "copy").iterdir():
+        assert SECRET.encode() not in path.name.encode() + path.read_bytes()
+    copy = read_manifest(tmp_path / "copy")
+    assert (copy.model, copy.flags) == (shown, {"model_path": shown, "tp_size": 2})
+    assert copy.model_config["text_config"] == {"bos_token_id": 1}
+
+
+def test_a_sweep_stays_a_sweep(tmp_path):
+    for batch in (1, 8):
+        (point := tmp_path / "sweep" / f"{SECRET}{batch}").mkdir(parents=True)
+        sample(point / "trace.sqlite")
+        manifest(point, ["trace.sqlite"], batch=batch, measured_ms=50.0 + batch)
+    scrub([tmp_path / "sweep"], tmp_path / "copy")
+    points = [(path.name, each.measured_ms) for path, each in sweep_points([tmp_path / "copy"])]
+    assert points == [("batch-1", 51), ("batch-8", 58)]
+    assert_same(read(tmp_path / "copy/batch-8"), read(point))
+
+
+@pytest.mark.parametrize(
+    "pids", [[(101, 102), (201, 202)], [(101, 102), (101, 102)], [(101, 102), (102, 101)]]
+)
+def test_all_nodes_go_into_one_folder_even_if_their_pids_repeat(tmp_path, pids):
+    for node, own in enumerate(pids):
+        (folder := node_folder(tmp_path / "capture", node)).mkdir()
+        export(folder / "trace.sqlite", [(0, 5 + 2 * node + gpu, "gemm", 1, own[gpu], gpu) for gpu in (0, 1)])
+        manifest(folder, ["trace.sqlite"], own, nodes=2, node=node, server="sglang", measured_ms=3.5)
+    scrub([tmp_path / "capture"], tmp_path / "copy")
+    assert_same(copy := read(tmp_path / "copy"), read(tmp_path / "capture"))
+    assert [rank.number for rank in copy.ranks] == [0, 1, 2, 3] and "missing_ranks" not in notices(copy)
+    assert read_manifest(tmp_path / "copy").measured_ms == 3.5

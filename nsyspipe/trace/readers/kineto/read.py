@@ -76,7 +76,7 @@ def process_title(event: Event) -> str | None:
 
 
 @cache
-def _place(text: Any) -> tuple[str, int]:
+def place_of(text: Any) -> tuple[str, int]:
     """A pid or tid as label and number. A merged trace has `[TP01] 42`; old ones `stream 7`."""
     match = re.fullmatch(r"(\[.*\])?.*?(-?\d+)?", str(text), re.DOTALL)
     assert match
@@ -108,10 +108,10 @@ class _Reader:
             if (event.cat == PYTHON_CATEGORY or event.cat in CATEGORIES) and event.ph == "X":
                 groups[event.cat, event.pid].append(event)
             elif event.ph == "M" and (title := process_title(event)):
-                label, pid = _place(event.pid)
+                label, pid = place_of(event.pid)
                 self.processes[label].titles[pid] = title
         for (category, place), events in groups.items():
-            label, pid = _place(place)
+            label, pid = place_of(place)
             process = self.processes[label]
             if category in OP_CATEGORIES:
                 process.ops.append(self._ops(events, OP_CATEGORIES[category], pid))
@@ -145,7 +145,7 @@ class _Reader:
     def _ops(self, events: list[Event], kind: OpKind, pid: int) -> pl.DataFrame:
         found = arguments(events)
         streams = [
-            a.stream if type(a.stream) is int else _place(e.tid)[1]
+            a.stream if type(a.stream) is int else place_of(e.tid)[1]
             for e, a in zip(events, found, strict=True)
         ]
         rows = self._rows(
@@ -179,7 +179,7 @@ def _u32(values: list[int]) -> pl.Series:
 
 
 def _threads(events: list[Event]) -> pl.Series:
-    return _u32([_place(event.tid)[1] for event in events])
+    return _u32([place_of(event.tid)[1] for event in events])
 
 
 def _nanoseconds(microseconds: list[bytes]) -> pl.Series:
