@@ -101,6 +101,7 @@ def test_the_buffers_end_as_if_unwatched(device, request):
     @settings(
         max_examples=400 if request.node.name.endswith("[cpu]") else 25,
         suppress_health_check=list(HealthCheck),
+        deadline=None,  # a GPU compiles kernels
     )
     def check(layout, pool, settings, script, used):
         seeded = torch.Generator().manual_seed(0)

@@ -1,34 +1,31 @@
 """What the canary and the sampler add to a step of a real server. Install the kit of servers/README.md, then:
 
-    python -m tests.gpu.costs [--prove] [--rates HZ,HZ] [SERVER:canary:SECONDS | SERVER:sampler:SECONDS]...
+    python -m tests.gpu.costs [--prove] [SERVER:canary:SECONDS | SERVER:sampler:SECONDS[:HZ]]...
 
-A host-bound step drifts by more than either costs. So each trial times a short stretch with the tool against
-the stretches without it on both sides, under steady traffic, by a clock in the scheduler. The sampler's rates
-take turns in random order with a control, which starts no sampler and must come out at zero.
+A shared host changes its speed by a third within tens of steps, which is more than either tool costs. So the
+scheduler itself (step_clock.py) turns the tool on and off every few steps, under steady traffic, and each
+block is held against its neighbour. The sampler at 0 Hz is a control, and must come out at zero.
 
 If $QUIET_FILE is set, the timing waits until that file exists. `--prove` first runs the checks of
-canary_proof.py. Prints JSON for each figure, and leaves each stretch's steps in $RESULTS_OUT.
+canary_proof.py. Prints JSON for each figure, and leaves the steps' times in $RESULTS_OUT.
 """
 
 import argparse
-import array
-import itertools
 import json
 import lzma
 import os
-import random
 import shutil
 import statistics
+import subprocess
 import sys
-import tempfile
-import time
-from bisect import bisect
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
 from nsyspipe.canary.control.config import preset_path, read_config
 from nsyspipe.canary.control.launch import _write_config
+from nsyspipe.errors import NsyspipeError
 from tests.gpu.canary_proof import Checks, WatchedSGLang, WatchedVllm, add_plants, until
 from tests.gpu.servers import RESULTS, WORK, environment, measure, running, traffic, wait_until_installed
 
@@ -40,147 +37,114 @@ SERVERS = {
     "vllm": lambda name: WatchedVllm(name, "dense", ["--kv-cache-memory-bytes", "200000000"], **CLOCK),
     "vllm-gpu-bound": lambda name: WatchedVllm(name, "qwen3_4b", **CLOCK),
 }
-USUAL = ["sglang:sampler:48", "sglang:canary:17", "vllm:canary:10", "sglang-large:canary:8"]
-REQUEST = (128, 900)
+USUAL = [
+    "sglang:sampler:14",
+    "sglang:sampler:6:0",
+    "sglang:canary:4",
+    "sglang-large:canary:4",
+    "vllm:canary:4",
+]
+REQUEST = (128, 600)
 CANARY_LIMIT_MS, SAMPLER_LIMIT_PERCENT = 0.3, 2
-STRETCH_S = 0.1
-# A watched stretch is as long as the presets' `rotate_every`, so it holds one rotation.
-WATCHED_STEPS, UNWATCHED_STEPS, MARGIN_STEPS = 256, 130, 12
+# The GPU runs behind the host, so a block's first steps may wait for the canary's kernels of the last.
+CANARY_BLOCK, SETTLING_STEPS = 6, 2
+SAMPLER_BLOCK = 2
+REQUEST_EDGE_S = 0.03
 
 
-def steps_so_far(server):
-    return (server.folder / "steps.f64").stat().st_size // 8
-
-
-def stretch_of_steps(server, first, count):
-    while steps_so_far(server) <= first + count:
-        if not server.alive:
-            raise RuntimeError(f"the server has died. See {server.log}.")
-        time.sleep(0.005)
-    return first, first + count
-
-
-def stretch_of_time(server):
-    first = steps_so_far(server) + 1
-    time.sleep(STRETCH_S)
-    return first, steps_so_far(server) - 1
-
-
-def under_traffic(server, batch, seconds, unloaded, trial):
-    """`trial` gives its arm and its stretch. Returns each one's step times: before, with, and after."""
+def alternated(server, batch, seconds, **trial):
+    """Pairs of blocks, without those around a request's start and end, which hold prefills and idle time."""
+    (result := server.folder / "steps.json").unlink(missing_ok=True)
     with traffic(server, [REQUEST] * batch) as seen:
-        time.sleep(0.3)
-        deadline, without, trials = time.monotonic() + seconds, [unloaded()], []
-        while time.monotonic() < deadline:
-            trials.append(trial())
-            without.append(unloaded())
-    clock = array.array("d", (server.folder / "steps.f64").read_bytes()[: 8 * steps_so_far(server)])
-    # Where requests end and begin there are prefills and idle time, which are no decode steps.
-    edges = [bisect(clock, chunks[end][0]) for chunks in seen.answers for end in (0, -1)]
-    others = {step for edge in edges for step in range(edge - MARGIN_STEPS, edge + MARGIN_STEPS // 2)}
-
-    def ms(stretch):
-        return [round(1e3 * (clock[n + 1] - clock[n]), 4) for n in range(*stretch) if n not in others]
-
+        (draft := server.folder / "draft.json").write_text(json.dumps(trial | {"seconds": seconds}))
+        draft.rename(server.folder / "trial.json")
+        until(result.exists, seconds + 10)
+    edges = [chunks[end][0] for chunks in seen.answers for end in (0, -1)]
     return [
-        (arm, ms(before), ms(stretch), ms(after))
-        for (arm, stretch), (before, after) in zip(trials, itertools.pairwise(without), strict=True)
+        pair
+        for pair in json.loads(result.read_text())
+        if not any(pair["began"] - REQUEST_EDGE_S < edge < pair["ended"] + REQUEST_EDGE_S for edge in edges)
     ]
 
 
-def figures(trials):
-    means = [[statistics.fmean(ms) for ms in sides] for _, *sides in trials if min(map(len, sides)) >= 10]
-    unloaded = statistics.fmean((before + after) / 2 for before, _, after in means)
-    added = [loaded - (before + after) / 2 for before, loaded, after in means]
+def figures(pairs, settling=0):
+    off, on = ([statistics.fmean(pair[side][settling:]) for pair in pairs] for side in ("off", "on"))
+    added, step_ms = [b - a for a, b in zip(off, on, strict=True)], statistics.fmean(off)
     mean, error = statistics.fmean(added), statistics.stdev(added) / len(added) ** 0.5
     return {
-        "trials": len(added),
-        "step_ms": round(unloaded, 3),
+        "pairs": len(added),
+        "step_ms": round(step_ms, 3),
         "added_ms": round(mean, 4),
         "standard_error_ms": round(error, 4),
-        "percent": round(100 * mean / unloaded, 2),
-        "standard_error_percent": round(100 * error / unloaded, 2),
+        "percent": round(100 * mean / step_ms, 2),
+        "standard_error_percent": round(100 * error / step_ms, 2),
     }
 
 
-def arm(server, steps):
-    """Returns the pattern of the new logs. The command would take longer than a trial."""
+def arm(server, **settings):
+    """The command would wait for a step."""
     logs = server.folder / "canary-logs"
     armed = json.loads((logs / "armed.json").read_text())
-    _write_config(read_config(preset_path(server.preset)) | {"steps": steps}, logs, armed["round"] + 1)
-    return f"{armed['arming'] + 1:03}-rank*"
+    _write_config(read_config(preset_path(server.preset)) | settings, logs, armed["round"] + 1)
+    until(lambda: any(logs.glob(f"{armed['arming'] + 1:03}-rank*")))
 
 
-def canary(server, seconds, checks, _rates):
-    def trial():
-        pattern, deadline = arm(server, WATCHED_STEPS + 2 * MARGIN_STEPS), time.monotonic() + 10
-        while not any(b"progress" in log.read_bytes() for log in server.folder.glob(f"*/{pattern}")):
-            if time.monotonic() > deadline:
-                raise TimeoutError("the watch did not begin")
-            time.sleep(0.003)
-        return "canary", stretch_of_steps(server, steps_so_far(server) + MARGIN_STEPS, WATCHED_STEPS)
-
-    def unwatched():  # the watch ends by itself
-        return stretch_of_steps(server, steps_so_far(server) + 2 * MARGIN_STEPS, UNWATCHED_STEPS)
-
-    trials = under_traffic(server, 4, seconds, unwatched, trial)
-    cost = figures(trials)
+def canary(server, checks, seconds):
+    pairs = alternated(server, 4, seconds, block=CANARY_BLOCK)
+    cost = figures(pairs, SETTLING_STEPS)
     checks.say(server.name, "the canary's cost", cost["added_ms"] <= CANARY_LIMIT_MS, **cost)
-    checks.clean(server, "while timed", WATCHED_STEPS)
-    return trials
+    checks.clean(server, "while timed", len(pairs) * CANARY_BLOCK)
+    return pairs
 
 
-def sampler(server, seconds, checks, rates):
-    """Each trial starts py-spy anew. Stopped and continued, it would hurry to make up its samples."""
+def sampler(server, checks, seconds, rate=None):
+    """py-spy makes up for the samples that it missed while stopped, so its blocks get twice the rate."""
     from nsyspipe.capture import sampler as product
     from nsyspipe.capture.tree import find_tree
 
+    rate, facts = product.RATE_HZ if rate is None else int(rate), {}
     program, pid = product.find_py_spy(), find_tree(server.pid).ranks[0].pid
-    rates, seeded, start_s = [0, *(rates or [product.RATE_HZ])], random.Random(0), [0.05]
-    turns = itertools.chain.from_iterable(seeded.sample(rates, len(rates)) for _ in itertools.count())
-
-    def trial():
-        began = time.monotonic()
-        if not (rate := next(turns)):
-            time.sleep(start_s[-1])
-            return rate, stretch_of_time(server)
-        with mock.patch.object(product, "RATE_HZ", rate), product._PySpy(program, pid, Path(folder)) as spy:
-            while not spy.has_started():
-                time.sleep(0.002)
-            if not spy.running:
-                spy.samples()  # raises the reason
-            start_s.append(time.monotonic() - began)
-            return rate, stretch_of_time(server)
-
-    with tempfile.TemporaryDirectory() as folder:
-        trials = under_traffic(server, 1, seconds, lambda: stretch_of_time(server), trial)
-    for rate in rates:
-        cost = figures([one for one in trials if one[0] == rate])
-        passed = cost["percent"] <= SAMPLER_LIMIT_PERCENT
-        if not rate:
-            passed = abs(cost["percent"]) <= 3 * cost["standard_error_percent"]
-        checks.say(server.name, f"sampling at {rate} Hz" if rate else "no sampling", passed, **cost)
-    return trials
+    arm(server, steps=0)
+    with ExitStack() as stack:
+        if rate:
+            stack.enter_context(mock.patch.object(product, "RATE_HZ", rate))
+            spy = stack.enter_context(product._PySpy(program, pid, server.folder))
+            until(spy.has_started)
+            process = spy._process
+        else:
+            stack.callback((process := stack.enter_context(subprocess.Popen(["sleep", "100"]))).kill)
+        pairs = alternated(server, 1, seconds, block=SAMPLER_BLOCK, pid=process.pid)
+        if rate:
+            spy.stop()
+            try:
+                facts = {"reads_a_second": round(1000 / spy.samples().interval_ms)}
+            except NsyspipeError as error:
+                facts = {"problem": str(error)}
+    cost = figures(pairs)
+    passed = cost["percent"] <= SAMPLER_LIMIT_PERCENT
+    if not rate:
+        passed = abs(cost["percent"]) <= 3 * cost["standard_error_percent"]
+    checks.say(server.name, f"sampling at {rate} Hz", passed, **cost, **facts)
+    return pairs
 
 
 def make_ready(server, checks, prove):
     if prove:
         checks.attempt(server.name, checks.prove, server)
-    arm(server, 2000)
-    time.sleep(0.5)
+    measure(server, tokens=20)  # a worker that has not met a hook would not open the new log
+    # The blocks that it does not see write the cache too, so it must not judge the time between replays.
+    arm(server, steps=100_000, between=False)
     for batch in (1, 4):  # compiles the server's kernels and the canary's
         measure(server, batch, tokens=40)
-    arm(server, 0)
 
 
-def time_all(up, cases, checks, rates, out):
-    def timed(server, tool, seconds):
-        trials = {"canary": canary, "sampler": sampler}[tool](server, float(seconds), checks, rates)
-        (out / f"{server.name}-{tool}.json.xz").write_bytes(
-            lzma.compress(json.dumps(trials).encode(), preset=1)
-        )
+def time_all(up, cases, checks, out):
+    def timed(server, tool, *numbers):
+        pairs = {"canary": canary, "sampler": sampler}[tool](server, checks, *map(float, numbers))
+        name = "-".join([server.name, tool, *numbers])
+        (out / f"{name}.json.xz").write_bytes(lzma.compress(json.dumps(pairs).encode(), preset=1))
 
-    for name, *case in cases:
+    for name, *case in sorted(cases, key=lambda case: case[1]):  # the sampler's cases end the watch
         if server := next((one for one in up if one.name == f"costs-{name}"), None):
             checks.attempt(name, timed, server, *case)
         else:
@@ -190,7 +154,6 @@ def time_all(up, cases, checks, rates, out):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--prove", action="store_true")
-    parser.add_argument("--rates", type=lambda text: [int(rate) for rate in text.split(",")])
     parser.add_argument("cases", nargs="*", default=USUAL)
     options = parser.parse_args()
     cases = [case.split(":") for case in options.cases]
@@ -210,7 +173,7 @@ def main():
             print("ready for a quiet machine", flush=True)
             if quiet := os.environ.get("QUIET_FILE"):
                 until(Path(quiet).exists, 900)
-            time_all(up, cases, checks, options.rates, out)
+            time_all(up, cases, checks, out)
     finally:
         for server in servers:
             for kept in (*server.folder.glob("server.log"), *server.folder.glob("report.txt")):

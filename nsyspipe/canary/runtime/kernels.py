@@ -254,7 +254,7 @@ class TritonScanner(scanner.Scanner):
         """Picking a kernel's variant and checking its tensors takes Triton longer than the kernel runs.
 
         So it does both once, and after that its launcher is called directly, as PyTorch's compiler does.
-        `variant` must tell apart all that it would specialise on.
+        `variant` must tell apart all that it would specialise on, and all that `fixed` can be.
         """
         if known := self._launchers.get(variant):
             # A declaration's indices were made on its caller's stream.
@@ -273,8 +273,8 @@ class TritonScanner(scanner.Scanner):
         locations, gate, ratio, _ = rows or (None, None, 0, False)
         tiles = -((self.start - self.stop) // self._tile_pages) or 1  # one of them stores the tick
         self._launch(
-            _scan, (phase, rows and (rows.locations.dtype, _dtype(gate), ratio)),
-            (count + tiles, len(self.buffers), 1), self._fixed, self.awaited, locations, gate,
+            _scan, (phase, self._most_rows, rows and (rows.locations.dtype, _dtype(gate), ratio)),
+            (count + tiles, len(self.buffers), 1), (*self._fixed, self.awaited), locations, gate,
             count, self.awaited_rows, self.first, self.start, self.stop, tick, threshold, lowest,
             phase, ratio, *self._geometry,
         )  # fmt: skip
