@@ -17,6 +17,7 @@ from nsyspipe.cli import (
     demo,
     diff,
     doctor,
+    export,
     floor,
     launch,
     recipes,
@@ -35,7 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-_MAIN = (capture, attribute, diff, demo, doctor, launch, scrub)
+_MAIN = (capture, attribute, diff, demo, doctor, launch, scrub, export)
 _LAB = (floor, bench, audit, canary, classify, recipes, refserver)
 for module in (*_MAIN, *_LAB):
     app.add_typer(module.app)

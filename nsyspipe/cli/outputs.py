@@ -32,6 +32,20 @@ def check_bench_output(path: Path) -> None:
         )
 
 
+def check_export(path: Path) -> None:
+    from nsyspipe.report.chrome_trace import OPENING
+    from nsyspipe.trace.content import open_content
+
+    def is_export() -> bool:
+        with open_content(path) as file:
+            return file.read(len(OPENING)) == OPENING.encode()
+
+    if not _may_write(path, is_export):
+        raise NsyspipeError(
+            f"--output would replace {path}, which `export` did not write. Name another file."
+        )
+
+
 def _may_write(path: Path, is_same_kind: Callable[[], bool]) -> bool:
     try:
         if not path.parent.is_dir():
