@@ -61,14 +61,14 @@ def examine(rank: Rank, peers: Peers, setting: Setting) -> Examined:
         rank, prepare(rank, names, peers.waits), names, peers, setting.overrides, setting.known
     )
     of_phase = found.table.filter(phase.includes)
-    structure = find_structure(rank, found.ops, names, found.table, phase)
     counted = of_phase if of_phase.height else found.table
     analysed = pl.col("step").is_in(counted["step"].implode()).alias("analysed")
-    ops = found.ops.with_columns(structure.block, analysed)
-    calls = None
+    ops, calls = found.ops.with_columns(analysed), None
     if setting.program and of_phase.height:
         role, layer, calls = find_roles(ops, found.table.with_columns(analysed), setting.program)
         ops = ops.with_columns(role, layer)
+    structure = find_structure(rank, ops, names, found.table, phase)
+    ops = ops.with_columns(structure.block)
     shares = busy_shares(ops, found.table["start_ns"]).with_columns(analysed)
     gaps = idle_gaps(rank, ops, found.table["start_ns"])
     table, is_wait = _with_waits(found.table, gaps.table, ops["part"], setting.known)

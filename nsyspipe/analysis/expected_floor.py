@@ -48,7 +48,7 @@ def expected_program(
     orders = tuple(order for each in candidates(server) for order in each.projection_orders)
     try:
         serving = _serving(trace, manifest, options, server.name)
-        model = describe(_config(manifest, options), serving)
+        model = describe(model_config(manifest, options), serving)
         check_workload(model, serving.tp, 1, 1, dp=serving.dp, pp=serving.pp)
         gpu = find_gpu(*_gpu(trace, options), None)
     except NsyspipeError:
@@ -56,7 +56,7 @@ def expected_program(
     return Program.of(model, serving, gpu.bytes_per_second, Habits(orders, fuses=bool(server.name)), names)
 
 
-def _config(manifest: Manifest, options: FloorOptions) -> Mapping[str, Any]:
+def model_config(manifest: Manifest, options: FloorOptions) -> Mapping[str, Any]:
     return read_config(options.model) if options.model else manifest.model_config or {}
 
 
@@ -76,7 +76,7 @@ def expected_floor(
                 "--gpu, --bandwidth, --tp, --batch and --context need a floor. Add --model PATH."
             )
         return None, []
-    config, (gpu, bytes_per_second) = _config(manifest, options), _gpu(trace, options)
+    config, (gpu, bytes_per_second) = model_config(manifest, options), _gpu(trace, options)
     serving = _serving(trace, manifest, options, manifest.server or result.server)
     prefill = result.phase == "prefill"
     sizes = (

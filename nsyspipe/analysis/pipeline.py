@@ -9,7 +9,7 @@ from nsyspipe.analysis.account import Account, account_for
 from nsyspipe.analysis.batch import find_batch, mean_of
 from nsyspipe.analysis.examine import Setting
 from nsyspipe.analysis.executor import Map
-from nsyspipe.analysis.expected_floor import FloorOptions, expected_floor, expected_program
+from nsyspipe.analysis.expected_floor import FloorOptions, expected_floor, expected_program, model_config
 from nsyspipe.analysis.findings import rank_findings
 from nsyspipe.analysis.findings.case import Case
 from nsyspipe.analysis.first_token import first_token, prefill_tokens
@@ -17,7 +17,7 @@ from nsyspipe.analysis.kernels.classify import Rules
 from nsyspipe.analysis.known import Known
 from nsyspipe.analysis.ledger.across_ranks import Peers, held_up_by_prefills
 from nsyspipe.analysis.operations import describe_names
-from nsyspipe.analysis.operators.table import operator_table
+from nsyspipe.analysis.operators.table import about_roles, operator_table
 from nsyspipe.analysis.overhead import profiler_cost
 from nsyspipe.analysis.phases import DECODE, PHASES, PREFILL, Phase
 from nsyspipe.analysis.replicas import compare_within_replicas, running_empty_steps, with_evident_tp
@@ -93,6 +93,9 @@ def analyse(
     overhead = profiler_cost(result, counted)
     result.overhead_ms = overhead.ms
     result.verdict = verdict(result)
+    manifest = replace(
+        manifest, model_config=dict(model_config(manifest, options.floor))
+    )  # cures follow --model
     case = Case(trace, manifest, result, counted, overhead, not any(peer.unmatched for peer in peers))
     result.host_functions = list(case.host.functions)
     result.findings = rank_findings(case)
@@ -100,6 +103,7 @@ def analyse(
         *about_the_trace(trace, names, peers, accounts, manifest),
         *about_times(result, accounts, manifest),
         *floor_warnings,
+        *about_roles(result),
     ]
     return result, Window(trace, peers, setting, accounts)
 

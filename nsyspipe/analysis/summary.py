@@ -162,7 +162,12 @@ def _sites(names: pl.DataFrame, accounts: Sequence[Account]) -> list[HostSite]:
 def _layer(names: pl.DataFrame, layer: pl.DataFrame) -> list[LayerOperation]:
     block = pl.when(pl.col("line") != "comm").then("block")
     rows = layer.select(
-        names["name"].gather(layer["name_id"]), category="line", block=block, ms="ms", gap_ms="gap_ms"
+        names["name"].gather(layer["name_id"]),
+        category="line",
+        block=block,
+        ms="ms",
+        gap_ms="gap_ms",
+        role="role",
     )
     return [LayerOperation(**row) for row in rows.to_dicts()]
 

@@ -12,6 +12,7 @@ from nsyspipe.analysis.expected_floor import FloorOptions
 from nsyspipe.analysis.groups import group_for, groups_in, with_jumps
 from nsyspipe.analysis.kernels import classify as categories
 from nsyspipe.analysis.one_step import one_step
+from nsyspipe.analysis.operators.table import add_benchmark
 from nsyspipe.analysis.phases import PHASES
 from nsyspipe.analysis.pipeline import Options, analyse
 from nsyspipe.analysis.steps.find import Overrides
@@ -86,6 +87,8 @@ def attribute(
     if step is not None:
         document.step = one_step(window, step)
     document.traces, document.bench = [path.name for path in paths], benchmark
+    if benchmark:
+        add_benchmark(document, benchmark)
     return Result(document, window)
 
 

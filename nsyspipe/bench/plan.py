@@ -103,6 +103,7 @@ class Operation:
     # The ways to run it. All are timed, and the first that runs goes into the step.
     variants: tuple[str, ...] = ("bf16",)
     format: Format = BF16  # in which the model holds what it reads
+    role: str | None = None  # the operator of a trace that it is, or is a part of
 
     def bytes(self, variant: str) -> int:
         """The bytes of weights or cache that one call moves; 0 where time does not go by bytes."""
@@ -164,15 +165,15 @@ def _gemms(layer: Layer, tp: int, batch: int) -> Iterator[Operation]:
         if layer.routing and first.copies > 1:
             picked, rows = round(layer.routing.distinct(batch)), batch * layer.routing.per_token
             shape = ExpertGemm(first.copies, picked, rows, outputs, inputs)
-            yield Operation(name, block, shape, _formats(first, "grouped"), format)
+            yield Operation(name, block, shape, _formats(first, "grouped"), format, first.role)
         elif isinstance(mla := layer.attention, LatentAttention) and name.endswith("kv_b_proj"):
             # In decode its halves are applied to the query and to the result, never to the cache.
             keys = HeadGemm(mla.heads // tp, batch, mla.latent_dim, mla.nope_dim)
             values = HeadGemm(mla.heads // tp, batch, mla.value_dim, mla.latent_dim)
-            yield Operation(f"{name} (keys)", block, keys, format=format)
-            yield Operation(f"{name} (values)", block, values, format=format)
+            yield Operation(f"{name} (keys)", block, keys, format=format, role=first.role)
+            yield Operation(f"{name} (values)", block, values, format=format, role=first.role)
         else:
-            yield Operation(name, block, Gemm(batch, outputs, inputs), _formats(first), format)
+            yield Operation(name, block, Gemm(batch, outputs, inputs), _formats(first), format, first.role)
 
 
 def _attention(kind: Attention, cache: Format, tp: int, batch: int, context: int) -> Iterator[Operation]:
@@ -180,17 +181,17 @@ def _attention(kind: Attention, cache: Format, tp: int, batch: int, context: int
     if isinstance(kind, GroupedAttention):
         shape = Attend(batch, heads, max(1, kind.kv_heads // tp), kind.tokens(context), kind.head_dim)
         name = "attention" if shape.tokens == context else "attention (window)"
-        yield Operation(name, "attention", shape, ("flash", "matmul", "masked"), cache)
+        yield Operation(name, "attention", shape, ("flash", "matmul", "masked"), cache, "attention")
     elif isinstance(kind, LatentAttention):
         tokens, held, entries = kind.tokens(context), kind.held(context), kind.entries(context)
         if kind.indexer and tokens < held:  # otherwise every token is picked, and nothing need be scored
             index = Index(batch, kind.indexer.heads, entries, kind.top_k or entries, kind.indexer.head_dim)
-            yield Operation("indexer", "attention", index, ("matmul",), FP8)
+            yield Operation("indexer", "attention", index, ("matmul",), FP8, "indexer")
         latent = AttendLatent(batch, heads, held, tokens, kind.latent_dim, kind.rope_dim)
-        yield Operation("attention", "attention", latent, ("matmul",), cache)
+        yield Operation("attention", "attention", latent, ("matmul",), cache, "attention")
     else:
         state = UpdateState(batch, heads, kind.key_dim, kind.value_dim)
-        yield Operation("linear attention", "attention", state, ("matmul",), kind.state)
+        yield Operation("linear attention", "attention", state, ("matmul",), kind.state, "linear_attention")
 
 
 def plan(model: Model, tp: int, batch: int, context: int) -> dict[Operation, int]:
@@ -201,7 +202,8 @@ def plan(model: Model, tp: int, batch: int, context: int) -> dict[Operation, int
         calls.update(_attention(layer.attention, model.kv_format, tp, batch, context))
         if layer.routing:
             route = Route(batch, layer.routing.experts, layer.routing.per_token)
-            calls[Operation("routing", "mlp", route, ("top-k",))] += 1
+            calls[Operation("routing", "mlp", route, ("top-k",), role="router")] += 1
     head = model.head
-    calls[Operation(head.name, "other", Gemm(batch, *head.on_one_rank(tp)), _formats(head), head.format)] = 1
+    logits = Gemm(batch, *head.on_one_rank(tp))
+    calls[Operation(head.name, "other", logits, _formats(head), head.format, head.role)] = 1
     return dict(sorted(calls.items(), key=lambda item: item[0].block != "attention"))

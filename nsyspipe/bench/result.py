@@ -35,6 +35,7 @@ class Row(Struct, frozen=True):
     eager_us: float | None = None
     graph_us: float | None = None
     skipped: str | None = None
+    role: str | None = None  # as in a trace's operators
 
     @property
     def gigabytes_per_second(self) -> float | None:
@@ -72,6 +73,16 @@ class Bench(Struct, kw_only=True):
     complete: bool = False
     operations: list[Row] = []
     notes: list[str] = []
+
+    def ms_by_role(self) -> dict[str, float]:
+        """A step's, in a graph. A role is left out if a part of it was not timed."""
+        timed = {row.name for row in self.operations if row.in_step}
+        lacking = {row.role for row in self.operations if row.name not in timed}
+        ms: dict[str, float] = {}
+        for row in self.operations:
+            if row.role and row.role not in lacking:
+                ms[row.role] = ms.get(row.role, 0.0) + (row.step_ms or 0.0)
+        return ms
 
 
 def sum_step(operations: Sequence[Sequence[Row]]) -> tuple[Step, bool]:

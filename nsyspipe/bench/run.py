@@ -111,6 +111,7 @@ def _rows(operation: Operation, calls: int, card: Card, timer: Timer) -> list[Ro
             operation.shape._asdict(),
             calls,
             operation.bytes(variant),
+            role=operation.role,
         )
         wanted = operation.block is not None and not any(row.in_step for row in rows)
         rows.append(_with_outcome(row, _time(operation, variant, card, timer), wanted))
@@ -119,7 +120,15 @@ def _rows(operation: Operation, calls: int, card: Card, timer: Timer) -> list[Ro
 
 def _all_reduce(model: Model, tp: int, batch: int, cards: list[Card], share_gpu: bool, timer: Timer) -> Row:
     shape = {"ranks": tp, "values": batch * model.hidden}
-    row = Row("all-reduce", "comm", "nccl", shape, model.all_reduces(tp), model.message_bytes(batch))
+    row = Row(
+        "all-reduce",
+        "comm",
+        "nccl",
+        shape,
+        model.all_reduces(tp),
+        model.message_bytes(batch),
+        role="all_reduce",
+    )
     shared, ranks_a_card = len(cards) < tp, -(-tp // len(cards))
     if shared and not share_gpu:
         return replace(row, skipped=f"{tp} ranks need {tp} GPUs, and PyTorch sees {len(cards)}")

@@ -64,6 +64,9 @@ def floor(
     overrides: Annotated[
         str, typer.Option(metavar="JSON", help="Changes to the config, as given to the server.")
     ] = "{}",
+    operators: Annotated[
+        bool, typer.Option("--operators", help="List each operator on one rank, in place of the parts.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Give the least time that a step can take."""
@@ -92,7 +95,7 @@ def floor(
         state_dtype=state_dtype,
         overrides=_json_object(overrides),
     )
-    print(json.dumps(result, indent=2) if as_json else render(convert(result, Floor)))
+    print(json.dumps(result, indent=2) if as_json else render(convert(result, Floor), by_operator=operators))
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -31,11 +31,15 @@ def render(result: Bench) -> str:
         times = getattr(result.step.eager, block), getattr(result.step.graph, block)
         step.append([block, *("-" if ms is None else f"{ms:.3f}" for ms in times)])
 
+    roles = [["Operator", "graph ms"], *([role, f"{ms:.3f}"] for role, ms in result.ms_by_role().items())]
+
     lines = [
         f"{result.model_type} on {printable(result.gpu)}: one rank of {result.tp}, "
         f"batch {result.batch}, context {result.context}",
         "",
         *table(rows, "<<><>>>>"),
+        "",
+        *table(roles, "<>"),
         "",
         *table(step, "<>>"),
         "",

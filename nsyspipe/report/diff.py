@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from nsyspipe.analysis.diff.result import Change, Diff, KernelChange, Side
+from nsyspipe.analysis.diff.result import Change, Diff, KernelChange, OperatorChange, Side
 from nsyspipe.analysis.diff.verdict import names
 from nsyspipe.analysis.kernels.symbols import short_name
 from nsyspipe.report.document import Item, Section, Table, ms
@@ -17,6 +17,7 @@ def sections(diff: Diff, *, one_paragraph: bool = False) -> list[Section]:
         headline(diff, one_paragraph=one_paragraph),
         step(diff),
         lines(diff),
+        operators(diff),
         parts_and_blocks(diff),
         replaced_kernels(diff),
         changed_kernels(diff),
@@ -96,6 +97,15 @@ def step(diff: Diff) -> Section:
 
 def lines(diff: Diff) -> Section:
     return Section("Lines", [Table(_rows((line.name, line) for line in diff.lines), _ALIGN)])
+
+
+def operators(diff: Diff) -> Section | None:
+    def kernel(change: OperatorChange) -> str:
+        is_new = change.after_kernel and change.after_kernel != change.before_kernel
+        return short_name(change.after_kernel or "", 56) if is_new else ""
+
+    rows = [[each.name, *cells(each)[:4], kernel(each)] for each in diff.operators if each.significant]
+    return _listing("Operators that changed", ["ms", *COLUMNS[:4], "new main kernel"], rows, "<>>>>~")
 
 
 def parts_and_blocks(diff: Diff) -> Section:

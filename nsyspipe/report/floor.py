@@ -15,7 +15,19 @@ LABELS = {
 }
 
 
-def render(result: Floor) -> str:
+def operator_lines(result: Floor) -> list[str]:
+    rows = [["On one rank", "format", "calls", "MB a call", "GFLOP", "limit", "ms"]]
+    rows += [
+        [
+            *(each.role, each.format, f"{each.calls:g}", f"{each.bytes / each.calls / 1e6:,.2f}"),
+            *(f"{each.flops / 1e9:,.1f}", each.bound, f"{each.ms:.3f}"),
+        ]
+        for each in result.operators
+    ]
+    return table(rows, "<<>>><>")
+
+
+def render(result: Floor, *, by_operator: bool = False) -> str:
     def row(label: str, formats: str, *parts: Part) -> list[str]:
         size, flops, ms, arithmetic_ms, replicated_ms = (
             sum(getattr(part, key) for part in parts)
@@ -50,7 +62,7 @@ def render(result: Floor) -> str:
         + (f"{layout}, " if layout else "")
         + f"{result.phase}, batch {result.batch}, context {result.context}",
         "",
-        *table(rows, "<<>><>>"),
+        *(operator_lines(result) if by_operator else table(rows, "<<>><>>")),
         "",
         f"Floor: {result.floor_ms:.2f} ms a step ({result.tokens_per_second:.0f} tok/s)"
         + (" with ideal sharding." if layout else "."),

@@ -8,7 +8,7 @@ to real servers.
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from nsyspipe.servers.situation import Situation
@@ -17,6 +17,7 @@ Advice = Iterator[str]
 
 # By what is in a GPU's name.
 SM120 = r"RTX (PRO \d+|50\d0|6000D)|GB10"
+SM100 = r"\bG?B[23]00\b"
 HOPPER = r"\bG?H(20|100|200|800)\b"
 WITHOUT_NVLINK = rf"{SM120}|RTX (40\d0|\d+ Ada)|\b(L4|L20|L40S?|A10G?|T4)\b"
 # Up to here the servers capture graphs for every batch by default, so their memory is small.
@@ -115,6 +116,16 @@ class Cures(ABC):
     @abstractmethod
     def without_pipeline(self, ranks: int) -> str: ...
 
+    def chooses_kernel(self, flag: str, current: str, suited: Sequence[str] = ()) -> Advice:
+        """`suited` are values that run on this GPU and format. Which is faster, only a trial shows."""
+        now = f", and is {current}" if current not in ("", "auto") else ""
+        others = [f"`{flag} {each}`" for each in suited if each != current]
+        if others:
+            yield f"Try {' or '.join(others)}, and compare with `nsyspipe diff`."
+            yield f"That flag chooses this kernel{now}."
+        else:
+            yield f"`{flag}` chooses this kernel{now}. Compare its other values with `nsyspipe diff`."
+
     # The flags. A manifest may be edited or foreign, so a value of another type counts as absent.
 
     def number(self, *names: str) -> int | None:
@@ -150,6 +161,10 @@ class Cures(ABC):
 
     def on(self, gpu: str) -> bool:
         return any(re.search(gpu, name) for name in self.situation.gpus)
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return "nvfp4" in str(self.config("quantization_config")).lower()
 
     @property
     def over_pcie(self) -> bool:

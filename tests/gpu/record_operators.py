@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -143,24 +144,36 @@ def record(server):
             ask(server, batch, prompts[batch], 42)
 
 
+def hand_in(server, out):
+    """Again and again, so that a run which is cut short still leaves what it has."""
+    for path in (*server.folder.glob("*.json.xz"), *server.folder.glob("server.log")):
+        shutil.copy(path, out)
+
+
 def run(name):
     server, out = build(name), Path(os.environ["RESULTS_OUT"]) / name
     out.mkdir(parents=True, exist_ok=True)
     kind, model, ranks, flags = SERVERS[name]
-    try:
-        server.start()
-        if server.wait(START_SECONDS):
-            record(server)
-    except Exception:
-        traceback.print_exc()
-    finally:
-        server.stop()
-    saved = [shutil.copy(path, out) for path in server.folder.glob("*.json.xz")]
-    (out / "server.log").write_bytes(server.log.read_bytes()[-40_000:])
     quantization = {"quantization": "fp8"} if "fp8" in flags else {}
     manifest = {"schema": 1, "server": kind.archive, "tp": ranks, "flags": {"tp_size": ranks} | quantization}
     (out / "manifest.json").write_text(json.dumps(manifest | {"model_config": CONFIGS[model]}))
-    print(f"{name}: {len(saved)} recordings", flush=True)
+
+    def work():
+        try:
+            server.start()
+            if server.wait(START_SECONDS):
+                record(server)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            server.stop()
+
+    worker = threading.Thread(target=work)
+    worker.start()
+    while worker.is_alive():
+        worker.join(3)
+        hand_in(server, out)
+    print(f"{name}: {len(list(out.glob('*.json.xz')))} recordings", flush=True)
 
 
 if __name__ == "__main__":

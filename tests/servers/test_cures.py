@@ -171,7 +171,7 @@ SGLANG_ROWS = [
     ("tiny_kernels", but(SGLANG, {"enable_torch_compile": True}), NONE),
     ("below_floor", but(SGLANG, {"attention_backend": "triton"}, cause="attention"),
      "remove --attention-backend triton"),
-    ("below_floor", but(SGLANG, cause="attention"), NONE),
+    ("below_floor", but(SGLANG, cause="attention"), NO_CHANGE),
     ("prefill_interference", but(SGLANG, cause="separate"), "add --enable-mixed-chunk"),
     ("prefill_interference", but(SGLANG, {"disable_prefill_cuda_graph": True}, cause="separate"),
      "remove --disable-prefill-cuda-graph"),
@@ -193,7 +193,7 @@ SGLANG_ROWS = [
     ("bulk_copy", but(FIRST_USER, SPARSE, cause="device"), NONE),
     ("bulk_copy", but(FIRST_USER, cause="device", model_config={}), NONE),
     ("below_floor", but(FIRST_USER, SPARSE, cause="attention"), NONE),
-    ("below_floor", but(FIRST_USER, cause="mlp"), "add --fp4-gemm-backend flashinfer_cudnn"),
+    ("below_floor", but(FIRST_USER, cause="fp4 products"), "add --fp4-gemm-backend flashinfer_cudnn"),
     ("tiny_kernels", FIRST_USER, NONE),
 ]
 VLLM_ROWS = [
@@ -264,7 +264,7 @@ VLLM_ROWS = [
     ("bulk_copy", but(VLLM, {"kv_offloading_size": 64.0}, cause="host"), "remove --kv-offloading-size"),
     ("tiny_kernels", but(VLLM, {CC + "mode": 0}), "add -cc.mode=3"),
     ("tiny_kernels", VLLM, NONE),
-    ("below_floor", but(VLLM, {"moe_backend": "marlin"}, cause="mlp"), "remove --moe-backend"),
+    ("below_floor", but(VLLM, {"moe_backend": "marlin"}, cause="experts"), "remove --moe-backend"),
     ("below_floor", but(VLLM, cause="mlp"), NONE),
     ("prefill_interference", but(VLLM, cause="mixed"), NO_CHANGE),
     ("prefill_interference", but(VLLM, {"dp_size": 4}, model_config=MOE),

@@ -10,6 +10,7 @@ from nsyspipe.analysis.diff.fairness import Runs
 from nsyspipe.analysis.diff.figures import Figures
 from nsyspipe.analysis.diff.gate import gate
 from nsyspipe.analysis.diff.kernels import kernel_changes, replacements
+from nsyspipe.analysis.diff.operators import operator_changes
 from nsyspipe.analysis.diff.result import Change, Diff, FindingChange, LineChange, Side
 from nsyspipe.analysis.diff.verdict import summary, verdict
 from nsyspipe.result import BLOCKS, LINES
@@ -48,6 +49,7 @@ def compare(before: Runs, after: Runs, limits: Mapping[str, float]) -> Diff:
         pauses=figures.paused(LINES),
         lines=sorted((_line(figures, line) for line in LINES), key=lambda line: -abs(line.change_ms)),
         blocks=[_block(figures, block) for block in BLOCKS] if all(run.blocks for run in runs) else [],
+        operators=operator_changes(figures, before, after),
         replacements=replacements(kernels),
         kernels=kernels,
         findings=_findings(before, after),

@@ -33,6 +33,15 @@ class KernelChange(Change):
     after_calls: float
 
 
+class OperatorChange(Change):
+    """The kernels are the main ones, and None on a side that lacks the operator."""
+
+    before_kernel: str | None
+    after_kernel: str | None
+    before_floor_ms: float
+    after_floor_ms: float
+
+
 class Replacement(Struct):
     """Kernels that vanished, and the new ones that took their place. Each list has its largest first."""
 
@@ -111,6 +120,7 @@ class Diff(Struct, kw_only=True):
     pauses: Change
     lines: list[LineChange]
     blocks: list[Change]
+    operators: list[OperatorChange]
     replacements: list[Replacement]
     kernels: list[KernelChange]
     findings: list[FindingChange]

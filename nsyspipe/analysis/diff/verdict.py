@@ -87,6 +87,9 @@ def _sentences(diff: Diff) -> Iterator[str]:
     ]
     if others:
         yield f"{'Other lines' if told else 'Lines'} that moved: {', '.join(others)}."
+    operators = [each for each in diff.operators if each.significant][:MOST_LINES]
+    if operators := [each for each in operators if abs(each.change_ms) > LEAST_PART * abs(step.change_ms)]:
+        yield f"By operator: {', '.join(f'{each.name} {each.change_ms:+.3f} ms' for each in operators)}."
     for title, change in (("The traced p99", diff.p99), ("A prefill", diff.prefill)):
         if change and change.significant:
             yield f"{title} went from {change.before_ms:.1f} to {change.after_ms:.1f} ms."

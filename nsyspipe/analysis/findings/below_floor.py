@@ -1,4 +1,4 @@
-"""A block takes far longer than its floor."""
+"""An operator takes far longer than its floor. Where kernels have no roles, a whole block does."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -8,29 +8,52 @@ import polars as pl
 from nsyspipe.analysis.findings.case import Case, Draft
 from nsyspipe.analysis.findings.detector import Detector
 from nsyspipe.analysis.findings.evidence import RankTimes, Support
+from nsyspipe.analysis.kernels.symbols import short_name
+from nsyspipe.analysis.operators.table import operator_table
 from nsyspipe.floor.result import TraceFloor
+from nsyspipe.result import Operator
 
 TIMES_FLOOR = 3  # good kernels reach half of the peak or more
 # A kernel takes this long however little it reads, so a small model never nears its floor.
 KERNEL_LATENCY_MS = 0.004
+# And a call this much more: cuBLAS takes up to 11 us for a few MB, and the others work in several stages.
+PRODUCT_LATENCY_MS, STAGES_LATENCY_MS = 0.006, 0.012
+IN_STAGES = ("attention", "linear_attention", "indexer", "experts")
 MEMORY_BOUND_TOKENS = 16  # up to here, arithmetic does not make a step three times as long on any GPU
+NAMED = 3  # operators in one finding
 _TITLES = {"attention": "Attention", "mlp": "The MLP"}
 
 
-def _is_certain(floor: TraceFloor, block: str, layers: int | None) -> bool:
-    """No finding rests on an assumption."""
-    # The MLP has no use for the context, nor in a prefill for how the tokens divide into prompts.
-    harmless = {"context", *(["batch"] if floor.phase == "prefill" else [])} if block == "mlp" else set()
+def _is_certain(floor: TraceFloor, name: str) -> bool:
+    """No finding rests on an assumption. `name` is a role or a block."""
+    # A layer's weights have no use for the context, nor in a prefill for how the tokens divide into prompts.
+    harmless = set() if name in ("attention", "indexer") else {"context"}
+    if floor.phase == "prefill" and name not in ("attention", "indexer", "linear_attention", "lm_head"):
+        harmless.add("batch")
     peak_is_known = floor.flops_per_second or (floor.tokens or 0) <= MEMORY_BOUND_TOKENS
-    is_this_model = floor.has_layers(layers) and not floor.generic
-    return bool(is_this_model and peak_is_known and harmless.issuperset(floor.assumed))
+    return bool(not floor.generic and peak_is_known and harmless.issuperset(floor.assumed))
+
+
+def _cause(operator: Operator) -> str:
+    """Operators of one cause have their kernels chosen by one setting."""
+    if operator.role in IN_STAGES:
+        return operator.role
+    format = operator.format or ""
+    if format in ("bf16", "fp16"):
+        return "16-bit products"
+    return f"{next((bits for bits in ('fp4', 'fp8') if bits in format), 'integer')} products"
+
+
+def _latency_ms(operator: Operator) -> float:
+    call_ms = STAGES_LATENCY_MS if operator.role in IN_STAGES else PRODUCT_LATENCY_MS
+    return operator.kernels * KERNEL_LATENCY_MS + operator.calls * call_ms
 
 
 class BelowFloor(Detector):
     id = "below_floor"
     cure = (
-        "See whether that block's kernels suit this GPU and weight format; `nsyspipe bench` shows what "
-        "plain ones reach."
+        "See whether these kernels suit this GPU and weight format; `nsyspipe bench` shows what plain ones "
+        "reach."
     )
 
     def measure(self, times: RankTimes) -> Support:
@@ -38,19 +61,54 @@ class BelowFloor(Detector):
         return Support(details=dict(calls.drop_nulls().rows()))
 
     def find(self, case: Case) -> Iterator[Draft]:
-        known = [(each.blocks, each.evidence.support) for each in case.without_straggler if each.blocks]
-        if not known or not (floor := case.result.floor):
+        if not (floor := case.result.floor):
             return
-        for block, title in _TITLES.items():
-            ms = fmean(blocks[block] - support["bulk_copy"].details[block] for blocks, support in known)
-            calls = fmean(support[self.id].details.get(block, 0) for _, support in known)
-            floor_ms, latency_ms = floor.blocks_with_replication[block], calls * KERNEL_LATENCY_MS
-            if _is_certain(floor, block, case.result.layers) and ms - latency_ms > TIMES_FLOOR * floor_ms > 0:
-                text = (
-                    f"{title} takes {ms:.2f} ms. Its floor is {floor_ms:.2f}, and the "
-                    f"latency of its {calls:,.0f} kernels {latency_ms:.2f}."
-                )
-                yield Draft(ms - floor_ms - latency_ms, text, cause=block)
+        slow = sorted(self._slow_operators(case, floor), key=lambda each: -each[2])
+        for cause in dict.fromkeys(_cause(operator) for operator, _, _ in slow):
+            yield self._about([each for each in slow if _cause(each[0]) == cause], cause)
+        named = {each.block for each in floor.operators if any(each.role == own.role for own, _, _ in slow)}
+        if floor.has_layers(case.result.layers):
+            for block in (block for block in _TITLES if block not in named and _is_certain(floor, block)):
+                yield from self._slow_block(case, floor, block)
+
+    def _slow_operators(self, case: Case, floor: TraceFloor) -> Iterator[tuple[Operator, float, float]]:
+        """Each with its ms apart from bulk copies, and the ms that it could save."""
+        times = [account.roles for account in case.without_straggler if account.roles]
+        for operator in operator_table(times, case.trace.names, floor.operators) if times else ():
+            copies = fmean(
+                each.details.get(f"role {operator.role}", 0) for each in case.supports("bulk_copy")
+            )
+            working_ms = operator.ms - copies - _latency_ms(operator)
+            is_slow = working_ms > TIMES_FLOOR * operator.floor_ms > 0
+            if is_slow and operator.bound != "link" and _is_certain(floor, operator.role):
+                yield operator, operator.ms - copies, working_ms - operator.floor_ms
+
+    def _about(self, slow: list[tuple[Operator, float, float]], cause: str) -> Draft:
+        (first, ms, _), *others = slow
+        # With bulk copies in it, the largest kernel may be one of those.
+        kernel = f", mostly in {short_name(first.kernel)}" if 2 * ms > first.ms else ", without its copies"
+        text = f"{first.role} takes {ms:.2f} ms{kernel}. Its floor is {first.floor_ms:.2f}, and the latency "
+        text += f"of its {first.kernels:,.0f} kernels {_latency_ms(first):.2f}."
+        if others:
+            named = [f"{each.role} ({ms:.2f} for {each.floor_ms:.2f})" for each, ms, _ in others[: NAMED - 1]]
+            more = f" and {len(slow) - NAMED} more" * (len(slow) > NAMED)
+            text += f" Also slow: {', '.join(named)}{more}."
+        return Draft(sum(saved for _, _, saved in slow), text, cause=cause)
+
+    def _slow_block(self, case: Case, floor: TraceFloor, block: str) -> Iterator[Draft]:
+        if not (
+            known := [(each.blocks, each.evidence.support) for each in case.without_straggler if each.blocks]
+        ):
+            return
+        ms = fmean(blocks[block] - support["bulk_copy"].details[block] for blocks, support in known)
+        calls = fmean(support[self.id].details.get(block, 0) for _, support in known)
+        floor_ms, latency_ms = floor.blocks_with_replication[block], calls * KERNEL_LATENCY_MS
+        if ms - latency_ms > TIMES_FLOOR * floor_ms > 0:
+            text = (
+                f"{_TITLES[block]} takes {ms:.2f} ms. Its floor is {floor_ms:.2f}, and the "
+                f"latency of its {calls:,.0f} kernels {latency_ms:.2f}."
+            )
+            yield Draft(ms - floor_ms - latency_ms, text, cause=block)
 
 
 DETECTOR = BelowFloor()

@@ -34,7 +34,7 @@ class BulkCopy(Detector):
         size = (DURATION / LATENCY_NS - 1).clip(0, 1) * (
             pl.col("moves_data") & ~IS_COMM & (LINE != "sampling")
         )
-        ops = times.ops.select("name_id", "block", size=size, transfer=is_transfer)
+        ops = times.ops.select("name_id", "block", "^role$", size=size, transfer=is_transfer)
         bulk = times.shares.filter(ops["size"].gather(times.shares["op"]) > 0)
         bulk = bulk.hstack(ops[bulk["op"]]).with_columns(
             _NS * pl.col("size"), interrupts=times.all_steps["interrupts"].gather(bulk["step"])
@@ -45,6 +45,8 @@ class BulkCopy(Detector):
             "prefill": bulk.filter(~pl.col("analysed")),
             **{block: bulk.filter("analysed", block=block) for block in ("attention", "mlp")},
         }
+        if "role" in bulk.columns:
+            parts |= {f"role {role}": part for (role,), part in bulk.filter("analysed").group_by("role")}
         return Support(
             times.per_step_ms(bulk["ns"].sum()),
             bulk["op"].n_unique() / times.steps.height,

@@ -137,13 +137,14 @@ class Case:
     def situation(self) -> Situation:
         manifest, evidence = self.manifest, self.accounts[0].evidence
         largest = max(account.largest_batch or 0 for account in self.accounts)
+        named = self.result.floor.gpu if self.result.floor else None
         return Situation(
             flags=manifest.flags or None,
             version=manifest.versions.get("server"),
             model_config=manifest.model_config or {},
             nvlink=manifest.nvlink,
             phase=self.result.phase,
-            gpus=tuple(rank.gpu.name or "" for rank in self.trace.ranks),
+            gpus=tuple(rank.gpu.name or named or "" for rank in self.trace.ranks),
             shares_gpu=self.shares_gpu,
             launch=evidence.launch,
             overlaps=evidence.overlaps,

@@ -111,6 +111,7 @@ def typical_layer(ops: pl.DataFrame, begins: pl.Series) -> pl.DataFrame:
         "name_id",
         "line",
         "block",
+        role=pl.col("role").cast(pl.String) if "role" in ops.columns else pl.lit(None, pl.String),
         layer=pl.lit(begins).cum_sum(),
         ns=DURATION,
         gap_ns=(START - REACHED).clip(0),
@@ -125,7 +126,7 @@ def typical_layer(ops: pl.DataFrame, begins: pl.Series) -> pl.DataFrame:
         .with_columns(place=place.over("layer"))
         .group_by("place")
         .agg(
-            pl.col("name_id", "line", "block").first(),
+            pl.col("name_id", "line", "block", "role").first(),
             ms=pl.col("ns").median() / NS_PER_MS,
             gap_ms=pl.col("gap_ns").median().fill_null(0) / NS_PER_MS,
         )

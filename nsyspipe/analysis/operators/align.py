@@ -7,8 +7,9 @@ states recur: each is worked out once, and a kernel then costs two look-ups.
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from nsyspipe.analysis.operators.signs import Kind
@@ -16,9 +17,8 @@ from nsyspipe.analysis.operators.signs import Kind
 # Costs. An alignment is good unless it costs a HINT more than the best.
 HINT = 2  # something that servers seldom do
 MISFIT = 4  # a kernel of the wrong precision, or too short to have read the matrix
-OUTSIDE = 6  # a product that is no part of a pass of the model
 FAULT = 8  # a kernel too many, or one too few
-BEAM = 24  # a beginning that costs this much more than the best is given up
+BEAM = 26  # a beginning that costs this much more than the best is given up
 
 
 class Label(NamedTuple):
@@ -65,16 +65,21 @@ class _Frontier:
 
 
 class Aligner:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._least_ns = sorted(
-            {arc.least_ns for arcs in graph.arcs for each in arcs.values() for arc in each}
-        )
+    def __init__(self, build: Callable[[], Graph]) -> None:
+        self._build = build
         self._frontiers: dict[Costs, _Frontier] = {}
         self._moves: dict[tuple[int, Kernel], list[tuple[int, int, Label]]] = {}
 
-    def __reduce__(self) -> tuple[type["Aligner"], tuple[Graph]]:
-        return Aligner, (self._graph,)  # what it has learnt is too deeply linked to pickle
+    def __reduce__(self) -> tuple[type["Aligner"], tuple[Callable[[], Graph]]]:
+        return Aligner, (self._build,)  # what it has learnt is too deeply linked to pickle
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return self._build()
+
+    @cached_property
+    def _least_ns(self) -> list[float]:
+        return sorted({arc.least_ns for arcs in self._graph.arcs for each in arcs.values() for arc in each})
 
     def align(self, kinds: Sequence[Kind], durations_ns: Iterable[int]) -> list[tuple[str | None, Label]]:
         """For each kernel, the role that all good alignments give it, and its label in the best."""

@@ -9,7 +9,7 @@ Within a block, a state is the set of slots that have been filled.
 from collections.abc import Sequence
 
 from nsyspipe.analysis.operators import slots
-from nsyspipe.analysis.operators.align import FAULT, HINT, OUTSIDE, Arc, Graph, Label
+from nsyspipe.analysis.operators.align import FAULT, HINT, Arc, Graph, Label
 from nsyspipe.analysis.operators.signs import Kind
 from nsyspipe.analysis.operators.slots import Habits, Slot, Variant
 from nsyspipe.floor.serving import Serving
@@ -20,12 +20,18 @@ LEAST_OF_FLOOR = 0.7
 CACHED_BYTES = 400e6
 
 PRODUCTS = (Kind.PRODUCT, Kind.FP4_PRODUCT, Kind.ROUTER_PRODUCT, Kind.EXPERTS)
+_OUTSIDE = {**dict.fromkeys(PRODUCTS, FAULT), Kind.UNKNOWN: HINT}  # the cost of a kernel in no pass
 Extras = dict[Kind, tuple[int, str | None]]  # what a kernel that fills no slot costs, and its role
 
 
-def build_graph(model: Model, serving: Serving, bytes_per_second: float, habits: Habits) -> Graph:
+def build_graph(
+    model: Model, serving: Serving, bytes_per_second: float, habits: Habits, decodes: bool
+) -> Graph:
     blocks = {
-        layer: (list(slots.attention(layer, serving, habits)), list(slots.mlp(layer, serving, habits)))
+        layer: (
+            list(slots.attention(layer, serving, habits, decodes)),
+            list(slots.mlp(layer, serving, habits)),
+        )
         for layer in dict.fromkeys(model.layers)
     }
     read = sum(slot.bytes for layer in model.layers for each in blocks[layer] for slot in each[0].slots)
@@ -34,7 +40,7 @@ def build_graph(model: Model, serving: Serving, bytes_per_second: float, habits:
     graph = Graph()
     outside, layer_begins, mlp_begins, layer_ends = (graph.add_state() for _ in range(4))
     for kind in Kind:
-        graph.arcs[outside][kind].append(Arc(outside, OUTSIDE * (kind in PRODUCTS), Label(None, None)))
+        graph.arcs[outside][kind].append(Arc(outside, _OUTSIDE.get(kind, 0), Label(None, None)))
     graph.skips[outside].append((layer_begins, HINT))
     graph.skips[layer_ends] += [(layer_begins, 0), (outside, HINT)]  # a pipeline stage may have no head
     for which, begin, end in ((0, layer_begins, mlp_begins), (1, mlp_begins, layer_ends)):
@@ -73,7 +79,8 @@ def _add(graph: Graph, variant: Variant, begin: int, end: int, ns_per_byte: floa
 def _extras(variant: Variant, done: list[Slot], ready: list[Slot]) -> Extras:
     extras: Extras = dict.fromkeys(Kind, (FAULT, None))
     extras |= {Kind.MINOR: (0, None), Kind.UNKNOWN: (0, None), Kind.ACTIVATION: (HINT, None)}
-    extras[Kind.NORM] = (0 if len(done) == 1 else HINT, "norm")
+    extras[Kind.INDEXING] = (HINT, "indexer")
+    extras[Kind.NORM] = (0 if len(done) == 1 else FAULT if ready else HINT, "norm")
     if len(done) == 1:
         return extras
     if variant.block == "attention":
@@ -92,7 +99,8 @@ def _in_attention(variant: Variant, done: list[Slot], ready: list[Slot]) -> Extr
         extras: Extras = dict.fromkeys((*kinds, Kind.MINOR, Kind.ACTIVATION), (0, core.role))
         if core.role == "linear_attention":
             extras[Kind.NORM] = (0, "norm")
-        if ready[0].role == "kv_b_proj":  # a prefill expands each chunk of its prefix, and may also decode
+        if ready[0].role == "kv_b_proj" and not ready[0].absent:
+            # A prefill expands each chunk of its prefix, and may also decode.
             extras[Kind.PRODUCT] = (HINT, "kv_b_proj")
         return extras
 
@@ -103,12 +111,23 @@ def _in_attention(variant: Variant, done: list[Slot], ready: list[Slot]) -> Extr
     if 0 < sum(indexes(done)) < sum(indexes(variant.slots)):
         role = "indexer" if all(indexes(ready)) else None
     extras = dict.fromkeys((*kinds, Kind.MINOR), (0, role))
-    return extras | {Kind.NORM: (0, "norm"), Kind.SCORING: (0 if any(indexes(done)) else FAULT, "indexer")}
+    # The indexer's own kernels follow its keys or its queries at once. That tells orders apart.
+    has_keys = any(slot.name.startswith("indexer.wk") for slot in done)
+    is_chain = len(variant.before) < len(variant.slots)
+    follows = done[-1].name.startswith("indexer") and done[-1].name != "indexer.weights_proj"
+    if not is_chain or (has_keys and follows):
+        extras[Kind.INDEXING] = (0, "indexer")
+    if any(slot.name == "indexer" for slot in done):  # a long prefill is scored in chunks
+        extras[Kind.SCORING] = (0, "indexer")
+    return extras | {Kind.NORM: (0, "norm")}
 
 
 def _in_mlp(done: list[Slot], ready: list[Slot]) -> Extras:
     names = [slot.name for slot in done]
-    extras: Extras = {}
+    # Or a shared expert of unknown kernels would pass for one that is fused with the routed ones.
+    extras: Extras = {Kind.UNKNOWN: (HINT, None)}
+    if names[-1].endswith(("down_proj", "experts")):
+        extras[Kind.NORM] = (HINT, "norm")
     if "activation" in (names[-1], *(slot.name for slot in ready)):
         extras[Kind.ACTIVATION] = (0, "activation")
     if "router" in names:

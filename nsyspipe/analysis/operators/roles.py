@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -38,8 +39,8 @@ class Program:
     roles: pl.Enum
     signs: list[Sign]  # each once
     sign_of_name: pl.Series
-    in_launch_order: Aligner
-    in_time_order: Aligner  # where streams run side by side, and the trace does not say which was first
+    # By whether the order of launches is known, which streams can hide, and whether the step only decodes.
+    aligners: dict[tuple[bool, bool], Aligner]
 
     @classmethod
     def of(
@@ -59,8 +60,13 @@ class Program:
             pl.Enum(dict.fromkeys((*ROLES, *of_matrices)).keys()),
             list(numbers),
             pl.Series([numbers[sign] for sign in signs], dtype=pl.UInt8),
-            Aligner(build_graph(model, serving, bytes_per_second, habits)),
-            Aligner(build_graph(model, serving, bytes_per_second, habits._replace(orders=()))),
+            {
+                (is_exact, decodes): Aligner(
+                    partial(build_graph, model, serving, bytes_per_second, own, decodes)
+                )
+                for is_exact, own in ((True, habits), (False, habits._replace(orders=())))
+                for decodes in (True, False)
+            },
         )
 
 
@@ -91,13 +97,13 @@ def find_roles(ops: pl.DataFrame, steps: pl.DataFrame, program: Program) -> Role
         .with_columns(offset=(count.cum_sum() - count).cast(pl.UInt32))
         .filter(pl.col("offset") < MAX_ALIGNED_OPS)
     )
-    aligner = program.in_launch_order if is_exact else program.in_time_order
     roles: list[str | None] = []
     layers: list[int | None] = []
     calls: Calls = Counter()
     for start, length, decodes, analysed in shapes.select("first", "ops", "decodes", "analysed").iter_rows():
         example = ops.slice(start, length) if order is None else ops[order.slice(start, length)]
         own = [program.signs[number] for number in signs.slice(start, length)]
+        aligner = program.aligners[is_exact, decodes]
         aligned = aligner.align([sign.kind for sign in own], example.select(DURATION).to_series())
         found = _read_alignment(own, aligned, program, decodes)
         roles += found[0]
@@ -159,7 +165,8 @@ def _read_alignment(
     span = slice(start, start + len(numbers))
     roles[span] = [role for role, _ in aligned[span]]
     roles = _with_helpers(signs, roles)
-    if decodes and len(passes) > 1:
+    elsewhere = {role for role, _ in (*aligned[: span.start], *aligned[span.stop :])}
+    if decodes and {"attention", "lm_head"} <= elsewhere:
         roles = [*["draft"] * span.start, *roles[span], *["draft"] * (len(roles) - span.stop)]
     layers[span] = [
         None if label.block == "head" else n for n, (_, label) in zip(numbers, aligned[span], strict=True)

@@ -19,6 +19,7 @@ class Kind(Enum):
     ATTENTION = auto()  # with rotary embedding and the store to the cache
     LINEAR_ATTENTION = auto()
     SCORING = auto()  # the sparse indexer's pass over its cache
+    INDEXING = auto()  # its other kernels, which store keys and pick tokens
     NORM = auto()
     ACTIVATION = auto()
     SAMPLING = auto()
@@ -102,5 +103,5 @@ def _attention_sign(text: str) -> Sign:
     if _SCORES.search(text) and "metadata" not in text:
         return Sign(Kind.SCORING, "indexer")
     if _INDEXES.search(text) and not _ATTENDS.search(text):
-        return Sign(Kind.MINOR, "indexer")
+        return Sign(Kind.INDEXING, "indexer")
     return Sign(Kind.LINEAR_ATTENTION if _LINEAR.search(text) else Kind.ATTENTION)

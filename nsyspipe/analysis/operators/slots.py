@@ -56,7 +56,7 @@ class Habits(NamedTuple):
         return FAULT if self.fuses else HINT
 
 
-NORM = Slot("norm", "norm", ((Kind.NORM, 0),), absent=HINT)
+NORM = Slot("norm", "norm", ((Kind.NORM, 0),))
 
 
 def _chain(block: str, slots: Sequence[Slot], cost: int = 0) -> Variant:
@@ -99,14 +99,14 @@ def head(matrix: Matrix, serving: Serving) -> Variant:
     return _chain("head", [_product(matrix.role, [matrix], serving)])
 
 
-def attention(layer: Layer, serving: Serving, habits: Habits) -> Iterator[Variant]:
+def attention(layer: Layer, serving: Serving, habits: Habits, decodes: bool) -> Iterator[Variant]:
     kind, matrices = layer.attention, _by_role(layer, "attention")
     fused = {role: _product(role, each, serving) for role, each in matrices.items()}
     tail = [fused.pop(role) for role in OUTPUTS if role in fused]
     if absorbed := fused.get("kv_b_proj"):
         # Decode applies one half to the query and the other to the result. Prefill applies all at once.
         fused["kv_b_proj"] = half = replace(absorbed, bytes=0.0)
-        tail.insert(0, replace(half, name="values", calls=(), absent=0))
+        tail.insert(0, replace(half, name="values", calls=(), absent=FAULT * decodes))
     if isinstance(kind, LinearAttention):
         tail.insert(0, _special("linear_attention", Kind.LINEAR_ATTENTION))
         fused["in_proj_ba"] = replace(fused["in_proj_ba"], absent=HINT)  # so small that it may be fused
@@ -127,7 +127,7 @@ def attention(layer: Layer, serving: Serving, habits: Habits) -> Iterator[Varian
     for form, cost in forms:
         for order in (order for order in known if set(order) == set(form)):
             yield _chain("attention", [*(form[name] for name in order), *tail], cost)
-        yield _in_any_order(form, tail, cost + HINT * has_orders)
+        yield _in_any_order(form, tail, cost + FAULT * has_orders)
 
 
 def _in_any_order(inputs: Mapping[str, Slot], tail: Sequence[Slot], cost: int) -> Variant:

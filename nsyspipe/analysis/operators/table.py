@@ -9,10 +9,12 @@ import polars as pl
 
 from nsyspipe.analysis.operations import LINE
 from nsyspipe.analysis.operators.roles import UNASSIGNED, Calls
+from nsyspipe.bench.result import Bench
 from nsyspipe.floor.result import OperatorFloor
-from nsyspipe.result import NS_PER_MS, Operator
+from nsyspipe.result import NS_PER_MS, Attribution, Notice, Operator
 
 WAITING = "comm_wait"
+FEW_ROLES = 0.5  # unassigned, of the compute
 _FUSED = " in experts"
 
 
@@ -106,3 +108,23 @@ def _operator(
         format=own.format if own else None,
         bound=own.bound if own else None,
     )
+
+
+def add_benchmark(result: Attribution, bench: Bench) -> None:
+    """For as many calls as the trace has. Another model's or another split's shapes say nothing."""
+    floor = result.floor
+    if not floor or (bench.model_type, bench.tp) != (floor.model_type, floor.tp) or result.phase != "decode":
+        return
+    timed, calls = bench.ms_by_role(), {each.role: each.calls * floor.pp for each in floor.operators}
+    for operator in result.operators:
+        if operator.role in timed.keys() & calls.keys():
+            operator.bench_ms = timed[operator.role] * operator.calls / calls[operator.role]
+
+
+def about_roles(result: Attribution) -> list[Notice]:
+    unassigned_ms = sum(each.ms for each in result.operators if each.role == UNASSIGNED)
+    share = unassigned_ms / max(result.busy_ms - result.collectives_ms, unassigned_ms, 1e-9)
+    if share < FEW_ROLES or not (result.floor and result.floor.has_layers(result.layers)):
+        return []  # `floor_mismatch` says why
+    text = f"{share:.0%} of the kernels' time has no role: their order does not follow the model's config. "
+    return [Notice("few_roles", text + "Check --model, and give --rules for kernels that are unexplained.")]

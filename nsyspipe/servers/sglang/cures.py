@@ -5,6 +5,7 @@ from nsyspipe.servers.cures import (
     HOPPER,
     OVERLAPS,
     PREFILLS_TOGETHER,
+    SM100,
     SM120,
     Advice,
     Cures,
@@ -253,21 +254,52 @@ class SGLangCures(Cures):
 
     def below_floor(self) -> Advice:
         if self.cause == "attention":
-            own = f"{self.situation.phase}_attention_backend"
-            backend = self.word(own, "attention_backend")
-            if self.is_glm5_on_sm120:
-                yield from self.sparse_attention_on_sm120()
-            elif backend in ("triton", "torch_native", "flex_attention"):
-                flag = f"{self.situation.phase}-attention" if own in self.flags else "attention"
-                yield f"Remove `--{flag}-backend {backend}` if it is given."
-                yield "SGLang then picks the fastest for the GPU and the model."
-        elif self.cause == "mlp" and self.on(SM120) and self.runs("e2m1|fp4"):
+            yield from self.attention_kernel()
+        elif self.cause == "experts" or (self.cause == "mlp" and self.has_experts):
+            yield from self.expert_kernel()
+        elif self.cause == "fp4 products" or (self.cause == "mlp" and self.runs("e2m1|fp4")):
             backend = self.word("fp4_gemm_runner_backend")
-            if backend in ("", "auto", "flashinfer_cutlass"):
-                yield (
-                    "Add `--fp4-gemm-backend flashinfer_cudnn` if you have CUDA 13 and cuDNN 9.15 or newer. "
-                    "It serves the dense FP4 layers, not the routed experts."
-                )
+            if self.on(SM120) and backend in ("", "auto", "flashinfer_cutlass"):
+                yield "Add `--fp4-gemm-backend flashinfer_cudnn` if you have CUDA 13 and cuDNN 9.15 or newer."
+            else:
+                yield from self.chooses_kernel("--fp4-gemm-backend", backend)
+        elif self.cause == "fp8 products":
+            yield from self.chooses_kernel("--fp8-gemm-backend", self.word("fp8_gemm_runner_backend"))
+        elif self.cause == "linear_attention":
+            yield from self.chooses_kernel("--linear-attn-backend", self.word("linear_attn_backend"))
+        elif self.cause == "16-bit products" and not self.before(1, 0):
+            yield from self.chooses_kernel("--bf16-gemm-backend", self.word("bf16_gemm_backend"))
+        elif self.cause == "indexer" and not self.before(1, 0):
+            yield from self.chooses_kernel("--dsa-topk-backend", self.word("dsa_topk_backend"))
+            if self.on(SM100):
+                yield "`--dsa-paged-mqa-logits-backend cutedsl` replaces the kernel that scores."
+
+    def attention_kernel(self) -> Advice:
+        phase = self.situation.phase
+        backend = self.word(f"{phase}_attention_backend", "attention_backend")
+        flag = f"{phase}-attention" if f"{phase}_attention_backend" in self.flags else "attention"
+        if self.is_glm5_on_sm120:
+            yield from self.sparse_attention_on_sm120()
+        elif backend in ("triton", "torch_native", "flex_attention"):
+            yield f"Remove `--{flag}-backend {backend}` if it is given."
+            yield "SGLang then picks the fastest for the GPU and the model."
+        elif self.config("index_topk"):
+            family = "nsa" if backend == "nsa" else "dsa"
+            current = self.word(f"dsa_{phase}_backend", f"nsa_{phase}_backend")
+            yield from self.chooses_kernel(f"--{family}-{phase}-backend", current)
+        else:
+            yield from self.chooses_kernel(f"--{flag}-backend", backend)
+
+    def expert_kernel(self) -> Advice:
+        backend, suited = self.word("moe_runner_backend"), []
+        if self.is_nvfp4 and self.on(f"{SM120}|{SM100}"):
+            suited = (
+                ["flashinfer_cutlass", "marlin"]
+                if self.on(SM120)
+                else ["flashinfer_trtllm", "flashinfer_cutlass"]
+            )
+            suited = suited[1:] if backend in ("", "auto") else suited  # SGLang's own choice is the first
+        yield from self.chooses_kernel("--moe-runner-backend", backend, suited)
 
     def prefill_interference(self) -> Advice:
         if self.word("disaggregation_mode") in ("prefill", "decode"):

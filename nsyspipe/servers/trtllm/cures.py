@@ -79,8 +79,10 @@ class TensorRtLlmCures(Cures):
     def below_floor(self) -> Advice:
         if self.cause == "attention":
             yield from self.default_attention()
-        elif self.cause == "mlp" and self.word("moe_config.backend") == "vanilla":
+        elif self.cause in ("experts", "mlp") and self.word("moe_config.backend") == "vanilla":
             yield _set("moe_config: {backend: CUTLASS}")
+        elif self.cause == "experts":
+            yield from self.chooses_kernel("moe_config.backend", self.word("moe_config.backend").upper())
 
     def default_attention(self) -> Advice:
         if self.word("attn_backend") not in ("", "trtllm"):

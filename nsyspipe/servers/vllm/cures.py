@@ -1,8 +1,9 @@
 """Which of vLLM's settings cure each finding."""
 
 import re
+from collections.abc import Sequence
 
-from nsyspipe.servers.cures import GRAPHS_COST, OVERLAPS, PREFILLS_TOGETHER, Advice, Cures, round_up
+from nsyspipe.servers.cures import GRAPHS_COST, OVERLAPS, PREFILLS_TOGETHER, SM120, Advice, Cures, round_up
 
 PCIE_ALL_REDUCE = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"
 FLASHINFER_SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
@@ -224,11 +225,21 @@ class VllmCures(Cures):
             yield "Add `-O2`." + reason
 
     def below_floor(self) -> Advice:
+        quantized = self.cause in ("fp4 products", "fp8 products", "integer products")
+        quantized |= self.cause == "mlp" and self.is_quantized
         if self.cause == "attention":
-            yield from self.default_backend(*ATTENTION_BACKEND)
-        elif self.cause == "mlp":
-            yield from self.default_backend("moe_backend", "kernel_config.moe_backend")
-            yield from self.default_backend("linear_backend", "kernel_config.linear_backend")
+            yield from self.kernel_of(*ATTENTION_BACKEND)
+        elif self.cause == "experts" or (self.cause == "mlp" and self.has_experts):
+            # vLLM never picks b12x by itself.
+            on_sm120 = self.is_nvfp4 and self.on(SM120) and not self.before(0, 26)
+            suited = ["flashinfer_b12x", "marlin"] if on_sm120 else []
+            yield from self.kernel_of("moe_backend", "kernel_config.moe_backend", suited)
+        elif quantized and not self.before(0, 26):
+            yield from self.kernel_of("linear_backend", "kernel_config.linear_backend")
+
+    def kernel_of(self, flag: str, key: str, suited: Sequence[str] = ()) -> Advice:
+        chosen = [*self.default_backend(flag, key)]
+        yield from chosen or self.chooses_kernel(f"--{flag.replace('_', '-')}", "", suited)
 
     def default_backend(self, flag: str, key: str) -> Advice:
         for name in (flag, key):
