@@ -117,6 +117,13 @@ def test_a_rare_pause_gets_its_own_function(every, ms, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
+def test_pauses_that_take_most_of_the_time_are_known_by_their_number(seed):
+    step = [(stack("schedule"), 0.3), (RESULT_WAIT, 0.5)]
+    host = profile(sample(lambda n: step + [(stack("compact"), 20)] * (n % 12 == 3), 840, seed))
+    assert (host.pause.function.function, host.pause.mean_ms) == ("compact", pytest.approx(20, rel=0.2))
+
+
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("ms", [3, 30, 300])
 @pytest.mark.parametrize("rest_ms", [0.05, 1])
 def test_a_function_that_fills_every_step_is_no_pause(ms, rest_ms, seed):

@@ -4,6 +4,7 @@ A run is a stretch of samples that all do work below one function. It is a pause
 1. lasts at least MIN_MS and MIN_SAMPLES;
 2. is at least RARITY times that function's time in a mean step, so that most steps cannot have one;
 3. is too long to be chance, as samples that all happen to hit a function that fills most of each step.
+   Several such runs are less likely to be chance than one.
 The outermost functions are tried first. A pause then goes to the deepest function that holds most of it,
 unless that one only runs the model's layers, as in a prefill.
 """
@@ -21,6 +22,7 @@ MIN_COLLECTION_MS = 20  # a full collection of a server's heap takes longer, and
 MIN_SAMPLES = 6
 RARITY = 4
 MAX_CHANCE = 1e-4  # of one function showing such a run; hundreds of functions are tried
+MOST_WITNESSES = 4  # more runs add no certainty, since samples are not quite independent
 CALLEE_SHARE = 0.7  # the rest may be the usual work on either side of the pause
 STILL_SHARE = 0.9  # not 1, since a sampler that does not pause its target misreads a few stacks
 
@@ -50,7 +52,8 @@ def find_pauses(order: Sequence[Reading], interval_ms: float, steps: float) -> l
         shortest = max(MIN_SAMPLES, MIN_MS / interval_ms, RARITY * len(working) / steps)
         share = len(positions) / len(order)
         runs = [run for run in _runs(working) if len(run) >= max(MIN_SAMPLES, shortest / 2)]
-        sure = [len(r) for r in runs if len(r) >= shortest and len(order) * share ** len(r) <= MAX_CHANCE]
+        longest = sorted((len(run) for run in runs if len(run) >= shortest), reverse=True)
+        sure = [n for count, n in enumerate(longest, 1) if len(order) * share**n <= _rare(count)]
         # Pauses of one length get unlike numbers of samples, so some fall short of the tests above.
         for run in runs if sure else []:
             if len(run) >= min(sure) / 2:
@@ -58,6 +61,11 @@ def find_pauses(order: Sequence[Reading], interval_ms: float, steps: float) -> l
                 if pause := _narrowed(order, run, depth):
                     pauses.append(pause)
     return pauses
+
+
+def _rare(count: int) -> float:
+    """The most runs that chance may be expected to give, if `count` of them are to rule it out."""
+    return float(MAX_CHANCE ** (1 / min(count, MOST_WITNESSES)))
 
 
 def _narrowed(order: Sequence[Reading], run: list[int], depth: int) -> Run | None:
