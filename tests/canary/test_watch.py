@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 
 from nsyspipe.canary import Canary, Pool, Range, Writes, compressed, paged  # noqa: E402
+from nsyspipe.canary.control.text import render  # noqa: E402
 from nsyspipe.canary.runtime import scanner  # noqa: E402
 
 
@@ -171,6 +172,7 @@ def test_a_write_anywhere_in_a_striped_layer_is_found_with_its_steps(large, at, 
             stray = lambda number=number: large[0, slot, 7].add_(number == at)  # noqa: E731
             step(canary, large.transpose(0, 1), 1 + number, also=stray)
     assert found(canary, "since_step", "step", "where", "layer", "slot") == [(*expected, 0, slot)]
+    assert (f"{expected[0]} to {expected[1]}," in render(canary.report())) == (expected[0] < expected[1])
 
 
 @pytest.mark.parametrize("width", [1, 4, 16])

@@ -66,16 +66,26 @@ def _slot(finding: Report) -> str:
     return "none" if finding["slot"] is None else str(finding["slot"])
 
 
+def _is_late(finding: Report) -> bool:
+    """Found at its stripe's turn, and perhaps written some steps before."""
+    return bool(finding.get("since_step", finding["step"]) < finding["step"])
+
+
+def _what(finding: Report) -> str:
+    place = f"since step {finding['since_step']}" if _is_late(finding) else PLACES[finding["where"]]
+    return f"{CAUSES[finding['cause']]}, {place}"
+
+
 def _first(finding: Report) -> list[str]:
+    steps = f"one of {finding['since_step']} to " if _is_late(finding) else ""
     lines = [
-        f"First bad step: {finding['step']}, batch size {finding['batch_size']}, {name(finding)}",
+        f"First bad step: {steps}{finding['step']}, batch size {finding['batch_size']}, {name(finding)}",
         f"  pool {finding['pool']}, layer {finding['layer']}, page {finding['page']}, slot {_slot(finding)}: "
-        f"{CAUSES[finding['cause']]}, {PLACES[finding['where']]}",
+        f"{_what(finding)}",
     ]
-    if (since := finding.get("since_step", finding["step"])) < finding["step"]:
+    if _is_late(finding):
         lines.append(
-            f"  It was written in or between steps {since} to {finding['step']}: a step reads only a "
-            "stripe of so large a layer. For the exact step, arm the canary without watch_mb."
+            "  A step reads one stripe of so large a layer. For the exact step, arm without watch_mb."
         )
     elif finding["where"] == "between":
         lines.append(
@@ -129,7 +139,7 @@ def _list(findings: list[Report]) -> list[str]:
         [
             *(str(one[key]) for key in ("step", "batch_size")),
             *(name(one), one["pool"], str(one["layer"]), _slot(one), one["verdict"]),
-            f"{CAUSES[one['cause']]}, {PLACES[one['where']]}",
+            _what(one),
         ]
         for one in findings[:SHOWN_FINDINGS]
     ]
@@ -160,11 +170,13 @@ def _coverage(watched: list[Report]) -> list[str]:
     ]
     fewest_steps: dict[str, int] = {}
     for rank in watched:
+        stripes = rank["settings"].get("stripes", 1)
         for pool in rank["pools"]:
             if layers := rank["layers"].get(pool["name"]):
                 text = (
                     f"  pool {pool['name']}: layers {spans(map(int, layers))} of {pool['layer_count']}, "
                     f"{pool['pages'] * pool['page_bytes'] / 1e6:,.2f} MB a layer"
+                    + (f" in {stripes} stripes, one a step" if stripes > 1 else "")
                     + (f", sentinel pages {spans(pool['sentinel_pages'])}" if pool["sentinel_pages"] else "")
                 )
                 steps = min(layers.values())

@@ -180,7 +180,7 @@ def _limits(ranks: list[Event], absent: list[int]) -> list[str]:
     if (stripes := max(rank["settings"].get("stripes", 1) for rank in ranks)) > 1:
         limits.append(
             f"with one of a layer's {stripes} stripes read in each step: a write to a slot that was allowed "
-            f"within {stripes} steps, in the last steps of an unfinished watch, or where gaps are not checked"
+            f"within {stripes} steps, at the end of a watch that was cut short, or where gaps are unchecked"
         )
     if any(rank["gaps"] < rank["steps"] - 1 for rank in ranks):
         limits.append("writes between replays where a whole pool was declared or `between` is off")
