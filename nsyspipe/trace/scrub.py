@@ -33,9 +33,10 @@ def scrub(paths: Sequence[Path], target: Path, *, force: bool = False, as_folder
     if os.path.lexists(target):
         _check_replaceable(target, paths, force)
     if points := sweep_points(paths):
-        with _new_folder(target) as folder:
+        contexts = {sizes.context for _, sizes in points}
+        with _new_folder(target) as folder:  # the points' own names may be the user's
             for point, sizes in points:
-                name = f"batch-{sizes.batch}" + f"-context-{sizes.context}" * bool(sizes.context)
+                name = f"batch-{sizes.batch}" + f"-context-{sizes.context}" * (len(contexts) > 1)
                 _write_capture(*_labels([point]), folder / name)
         return Scrubbed(len(points), None)
     labels, manifest = _labels(paths)
@@ -67,7 +68,8 @@ def _write_capture(labels: dict[Path, RankLabels], manifest: Manifest | None, fo
     names = []
     for index, path in enumerate(labels):
         suffix = reader_for(path).suffixes[0]
-        names.append(f"{index if len(labels) > 1 else 'trace'}{suffix}{'.gz' * suffix.endswith('.json')}")
+        name = f"{index}{suffix}" if len(labels) > 1 else f"trace{suffix.removeprefix('.trace')}"
+        names.append(name + ".gz" * name.endswith(".json"))
         _write(path, labels[path], folder / names[-1])
     if not manifest:
         return

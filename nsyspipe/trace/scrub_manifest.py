@@ -10,7 +10,7 @@ from nsyspipe.trace.manifest import Manifest
 
 _SECRET_NAME = re.compile(r"(?i)(^|_)(key|token|secret|password|credentials?)$")
 # `org/model` is a name on the Hub, and no path.
-_PATH = re.compile(r"(~[\w.-]*|\.\.?|\w+:/)?/.*|[\w.-]+(/[^/]*){2,}", re.DOTALL)
+_PATH = re.compile(r"(~[\w.-]*|\.\.?|\w+:/)?/.*|[\w.-]+(/[^/\s]*){2,}", re.DOTALL)
 _HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)")
 _HOME = re.compile(r"/(home|Users)/[^/\s]+")
 _CGROUP = re.compile(r"(?<=/sys/fs/cgroup/)\S+(?=/)")  # named after users, containers and pods
