@@ -94,7 +94,7 @@ def ledgers(labelled: Mapping[str, Mapping[str, float]]) -> Spec:
         .encode(
             x=alt.X("ms:Q", title="ms"),
             y=_rows("of"),
-            color=_colour("line", (row["line"] for row in rows)),
+            color=_colour("line", LINES, legend=False),
             order="place:Q",
             tooltip=["line:N", alt.Tooltip("ms:Q", format=".3f")],
         )

@@ -40,6 +40,7 @@ def explorer(result: Attribution, window: Window) -> dict[str, Any]:
     cut_ns = [own["start_ns"].sort()[most] for own in kept.values() if own.height > 2 * most]
     return {
         "steps": steps.to_dicts(),
+        "leader": window.leader,
         "first": first,
         "typical": window.typical,
         "slowest": window.slowest,

@@ -13,6 +13,7 @@ from nsyspipe.report import attribution, charts, diff
 from nsyspipe.report.document import Bar, Item, Table, brief_ms
 from nsyspipe.report.explorer import explorer
 from nsyspipe.report.palette import PALETTE
+from nsyspipe.report.views import group_namer
 from nsyspipe.report.waterfall import waterfall
 from nsyspipe.result import Attribution
 from nsyspipe.support.text import printable, shorten
@@ -25,6 +26,9 @@ def attribution_page(document: Attribution, window: Window) -> str:
     specs = {"waterfall": charts.waterfall(waterfall(document))}
     if len(document.ranks) > 1:
         specs["ranks"] = charts.ledgers({f"rank {rank.rank}": rank.ledger for rank in document.ranks})
+    if document.groups:
+        name = group_namer(document)
+        specs["groups"] = charts.ledgers({name(group): group.ledger for group in document.groups})
     if data["steps"][0]["kind"]:
         specs["steps"] = charts.steps(data["steps"])
     data["timeline"] = charts.timeline()

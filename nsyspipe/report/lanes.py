@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from nsyspipe.analysis.intervals import DURATION, END, START
+from nsyspipe.analysis.intervals import DURATION, END, REACHED, START
 
 MAX_GPU_LANES = 12  # unless there are more ranks than that
 MAX_STREAMS_OF_RANK = 4
-_SOURCE = pl.col("source")
+_SOURCE, _STREAM = pl.col("source"), pl.col("stream")
 
 
 def packed_lanes(events: Mapping[int, pl.DataFrame]) -> str:
@@ -27,17 +27,26 @@ def packed_lanes(events: Mapping[int, pl.DataFrame]) -> str:
 
 
 def _lanes_of_rank(events: pl.DataFrame, most_streams: int) -> Iterator[tuple[str, pl.DataFrame]]:
-    """The host, then the busiest stream with the gaps, then the next streams, and the rest in one."""
+    """A graph spreads its nodes over streams even where they run in turn. So only a kernel that runs beside
+    another leaves the GPU's lane, unless it is on the busiest stream.
+    """
     yield "host", events.filter(_SOURCE == "host")
-    busy = events.filter(_SOURCE == "kernel").group_by("stream").agg(ns=DURATION.sum())
-    streams = busy.sort("ns", "stream", descending=[True, False])["stream"].to_list()
-    alone = streams if len(streams) <= most_streams else streams[: most_streams - 1]
-    on_gpu, stream = events.filter(_SOURCE != "host"), pl.col("stream")
-    yield "GPU", on_gpu.filter(stream.is_null() | (stream == alone[0])) if alone else on_gpu
-    for number in alone[1:]:
-        yield f"stream {number}", on_gpu.filter(stream == number)
-    if alone and alone != streams:
-        yield "other streams", on_gpu.filter(~stream.is_in(alone))
+    kernels = events.filter(_SOURCE == "kernel").sort("start_ns")
+    overlaps = ((START < REACHED) | (END > START.shift(-1))).fill_null(False)
+    is_beside = overlaps & ~_STREAM.is_in(_busiest_first(kernels)[:1]) & (most_streams > 1)
+    yield "GPU", pl.concat([kernels.filter(~is_beside), events.filter(_SOURCE == "gap")])
+    beside = kernels.filter(is_beside)
+    streams = _busiest_first(beside)
+    alone = streams if len(streams) < most_streams else streams[: most_streams - 2]
+    for number in alone:
+        yield f"stream {number}", beside.filter(stream=number)
+    if alone != streams:
+        yield "other streams", beside.filter(~_STREAM.is_in(alone))
+
+
+def _busiest_first(kernels: pl.DataFrame) -> list[int]:
+    busy = kernels.group_by("stream").agg(ns=DURATION.sum())
+    return busy.sort("ns", "stream", descending=[True, False])["stream"].to_list()
 
 
 def _lane(label: str, events: pl.DataFrame) -> dict[str, Any]:

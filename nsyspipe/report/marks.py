@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from nsyspipe.report.summary import finding_name, occupied_lines
+from nsyspipe.report.summary import finding_name
 from nsyspipe.report.wording import operator_name
-from nsyspipe.result import KERNEL_LINES, Attribution, Finding
+from nsyspipe.result import KERNEL_LINES, LINES, Attribution, Finding
 
 _LINE, _ROLE = pl.col("line"), pl.col("role")
 _HOST_GAP, _COMM = _LINE == "host_gap", _LINE == "comm"
@@ -39,7 +39,7 @@ class Mark:
 def marks(result: Attribution) -> dict[str, Mark]:
     """By the key that the page's rows carry."""
     found = {f"finding {place}": _of_finding(result, each) for place, each in enumerate(result.findings)}
-    for line in occupied_lines(result):
+    for line in LINES:
         found[f"line {line}"] = Mark(line, _COMM if line == "comm_wait" else _LINE == line)
     for operator in result.operators:
         fits = (pl.col("source") == "kernel") & (_ROLE.fill_null("unassigned") == operator.role)

@@ -4,6 +4,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from msgspec import structs
+
 from nsyspipe.report import attribution, terminal
 from nsyspipe.report.document import Item, Section
 from nsyspipe.report.summary import Room
@@ -40,9 +42,14 @@ def show_result(result: Attribution, *, full: bool = False, with_layer: bool = F
 
 
 def one_screen(result: Attribution, width: int) -> list[Section]:
+    """Whoever asks for both the groups and one step gets that step on top of the screen's lines."""
+    to_fit = structs.replace(result, step=None) if result.groups else result
     for room in accumulate(_CUTS, lambda room, cut: replace(room, **cut), initial=_MOST):
-        *sections, trust = attribution.answer(result, room)
-        sections.append(replace(trust, parts=[*trust.parts, _MORE]))
-        if len(terminal.lay_out(sections, width)) <= SCREEN_LINES:
+        if len(terminal.lay_out(_screen(to_fit, room), width)) <= SCREEN_LINES:
             break
-    return sections
+    return _screen(result, room)
+
+
+def _screen(result: Attribution, room: Room) -> list[Section]:
+    *sections, trust = attribution.answer(result, room)
+    return [*sections, replace(trust, parts=[*trust.parts, _MORE])]

@@ -62,7 +62,15 @@ def _circumstances(result: Attribution) -> Iterator[str]:
         text += f" That includes {brief_ms(missed)} ms of slow steps that the measured step missed."
     other = "prefill" if result.phase == "decode" else "decode"
     if others := getattr(result.steps, other):
-        text += f" `--phase {other}` explains its {count(others, f'{other} step')}."
+        steps = count(others, f"{other} step")
+        added = [each.ms for each in result.findings if each.id == "prefill_interference"]
+        text += (
+            f" Prefills add {brief_ms(added[0])} ms to that: see `--phase prefill`."
+            if added
+            else f" `--phase {other}` explains its {steps}."
+        )
+    if result.step_count and not result.floor and "no_floor" not in {each.id for each in result.warnings}:
+        text += " `--model` adds the floor."
     yield text
 
 
@@ -98,29 +106,20 @@ def findings(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
         parts.append(Item(label.rjust(width), text, "problem", room.evidence_lines))
         if place < room.cures:
             parts.append(Item("Try:".rjust(width), finding.advice, "cure"))
+    opening: list[Part] = [
+        Item("Why:", first.text, "problem", room.first_lines),
+        Item("Try:", first.advice, "cure", room.first_lines),
+    ]
     if rest := later[len(labels) :]:
         named = ", ".join(f"{finding_name(each)} {brief_ms(each.ms)} ms" for each in rest)
-        parts.append(Item("Also:".rjust(width), f"{named}.", most_lines=room.evidence_lines))
-    return [
-        Section(
-            f"Fix first: {finding_name(first)}, to save {brief_ms(first.ms)} ms a step",
-            [
-                Item("Why:", first.text, "problem", room.first_lines),
-                Item("Try:", first.advice, "cure", room.first_lines),
-            ],
-        ),
-        Section("Then, to save", parts),
-    ]
-
-
-def occupied_lines(result: Attribution) -> list[str]:
-    """The largest first."""
-    lines = [line for line in LINES if result.ledger[line] >= LEAST_MS]
-    return sorted(lines, key=lambda line: -result.ledger[line])
+        (parts or opening).append(Item("Then:".rjust(width), f"{named}.", most_lines=room.first_lines))
+    title = f"Fix first: {finding_name(first)}, to save {brief_ms(first.ms)} ms a step"
+    return [Section(title, opening), Section("Then, to save", parts)]
 
 
 def ledger(result: Attribution, room: Room = EVERYTHING) -> Section:
-    lines = occupied_lines(result)
+    lines = [line for line in LINES if result.ledger[line] >= LEAST_MS]
+    lines.sort(key=lambda line: -result.ledger[line])
     shown = lines if len(lines) <= room.ledger_rows else lines[: room.ledger_rows - 1]
     largest_ms = max(result.ledger.values())
 
@@ -165,7 +164,9 @@ def trust(result: Attribution, room: Room = EVERYTHING) -> Section:
     parts += [Item("Warning:", each.text, "warning", room.warning_lines) for each in spelled_out]
     if rest := result.warnings[room.warnings :]:
         named = ", ".join(dict.fromkeys(each.id for each in rest))
-        parts.append(Item("More warnings:", f"{named}.", "warning", room.warning_lines))
+        parts.append(
+            Item("More warnings:" if spelled_out else "Warnings:", f"{named}.", "warning", room.warning_lines)
+        )
     return Section(None, parts)
 
 

@@ -6,8 +6,9 @@ Rich gets only `Text` objects, in which it reads no markup, made from strings wi
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table as Grid
 from rich.text import Text
 
@@ -30,6 +31,18 @@ _TONES = {
 _CELL_STYLES = {"slower": "red", "faster": "green"}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _TO_ASCII = str.maketrans("█▉▊▋▌▍▎▏…µ", "#####|||~u")
+
+
+@dataclass
+class _Column:
+    side: str
+    cells: list[Text]
+    is_fixed: bool
+
+    @property
+    def least_width(self) -> int:
+        widest = max(cell.cell_len for cell in self.cells)
+        return len(INDENT) + (widest if self.is_fixed else min(widest, _LEAST_TEXT_WIDTH))
 
 
 def terminal_width() -> int:
@@ -81,9 +94,9 @@ def _prose(words: str) -> Text:
 
 
 def _wrapped(console: Console, label: Text, text: Text, most_lines: int | None = None) -> Iterator[Text]:
-    hanging = len(label) if len(label) < console.width // 3 else 2 * len(INDENT)
-    if hanging < len(label):
-        label, text = label[:hanging], label[hanging:] + text
+    if len(label) > console.width // 3:  # too long to hang the text from
+        label, text = Text(), Text.assemble(label, text)
+    hanging = len(label)
     room = console.width - hanging
     lines = list(text.wrap(console, room, overflow="fold"))
     if most_lines and len(lines) > most_lines:
@@ -95,22 +108,30 @@ def _wrapped(console: Console, label: Text, text: Text, most_lines: int | None =
 
 
 def _table(console: Console, table: Table) -> Iterator[Text]:
+    """As room runs out, text is cut or folded, then a last column that may be cut goes, then labels fold."""
     bar_cells = BAR_CELLS if console.width >= PIPE_WIDTH else console.width // 6
-    header, *rows = ([_cell(cell, bar_cells) for cell in row] for row in table.rows)
+    columns: list[_Column] = []
+    for side, cells in zip(table.align, zip(*table.rows, strict=True), strict=True):
+        is_label = side == "<" and not columns
+        is_fixed = side == ">" or is_label or any(isinstance(cell, Bar) for cell in cells)
+        columns.append(_Column(side, [_cell(cell, bar_cells) for cell in cells], is_fixed))
+
+    def least_width() -> int:
+        return sum(column.least_width for column in columns)
+
+    if least_width() > console.width and columns[-1].side == "~":
+        columns.pop()
+    if least_width() > console.width and columns[0].side == "<":
+        columns[0].is_fixed = False
     grid = Grid(box=None, padding=(0, 0, 0, len(INDENT)), header_style="dim")
-    least_width = 0
-    for place, (side, title) in enumerate(zip(table.align, header, strict=True)):
-        cells = [title, *(row[place] for row in rows)]
-        is_bar = any(isinstance(row[place], Bar) for row in table.rows)
-        is_fixed = side == ">" or is_bar or (side == "<" and not place)
-        for cell in cells:
-            cell.no_wrap, cell.overflow = (True, "ellipsis") if side == "~" else (is_fixed, "fold")
-        grid.add_column(title, justify="right" if side == ">" else "left", no_wrap=is_fixed)
-        widest = max(cell.cell_len for cell in cells)
-        least_width += len(INDENT) + (widest if is_fixed else min(widest, _LEAST_TEXT_WIDTH))
-    for row in rows:
+    for column in columns:
+        for cell in column.cells:
+            cell.no_wrap, cell.overflow = (True, "ellipsis") if column.side == "~" else (False, "fold")
+        justify: JustifyMethod = "right" if column.side == ">" else "left"
+        grid.add_column(column.cells[0], justify=justify, no_wrap=column.is_fixed)
+    for row in zip(*(column.cells[1:] for column in columns), strict=True):
         grid.add_row(*row)
-    options = console.options.update(width=max(console.width, least_width), height=None)
+    options = console.options.update(width=max(console.width, least_width()), height=None)
     for segments in console.render_lines(grid, options, pad=False):
         yield Text.assemble(*((segment.text, segment.style or "") for segment in segments))
 

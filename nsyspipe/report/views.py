@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nsyspipe.analysis.kernels.symbols import short_name
 from nsyspipe.report.document import Bar, Cell, Item, Part, Section, Table, brief_ms, count, ms
-from nsyspipe.report.wording import CAUSES
+from nsyspipe.report.wording import CAUSES, operator_name
 from nsyspipe.result import LINES, Attribution, Excess, Group, OneStep
 
 MOST_COLUMNS, MOST_LINES = 6, 6  # on one screen
@@ -61,7 +61,7 @@ def groups(result: Attribution, full: bool = False) -> list[Section]:
         return []
     inner = sorted(every[1:-1], key=lambda group: (-(group.jump.ms if group.jump else 0), -group.steps))
     shown = every if full else [each for each in every if each not in inner[MOST_COLUMNS - 2 :]]
-    name = _namer(result)
+    name = group_namer(result)
     parts: list[Part] = [
         _table(result, shown[first : first + MOST_COLUMNS], full)
         for first in range(0, len(shown), MOST_COLUMNS)
@@ -94,7 +94,7 @@ def _sizes(result: Attribution) -> dict[str, Callable[[Group], float | None]]:
     return varying or {"batch": sizes["batch"]}
 
 
-def _namer(result: Attribution) -> Callable[[Group], str]:
+def group_namer(result: Attribution) -> Callable[[Group], str]:
     sizes = _sizes(result).items()
     return lambda group: ", ".join(
         f"{_whole(size(group))} tokens" if name == "tokens" else f"{name} {_whole(size(group))}"
@@ -131,7 +131,7 @@ def _table(result: Attribution, shown: Sequence[Group], full: bool) -> Table:
         roles = dict.fromkeys(role for group in reversed(result.groups) for role in group.operators)
         rows += [row("by operator", lambda _: "")] * bool(roles)
         for role in roles:
-            rows += times(f"  {role}", [group.operators.get(role, 0.0) for group in shown])
+            rows += times(f"  {operator_name(role)}", [group.operators.get(role, 0.0) for group in shown])
     return Table(rows, "<" + ">" * len(shown))
 
 
@@ -151,7 +151,8 @@ def _growth(every: Sequence[Group], name: Callable[[Group], str]) -> Iterator[It
         )
         if first.operators and last.operators:
             roles = [
-                Excess(role, each, first.operators.get(role, 0)) for role, each in last.operators.items()
+                Excess(operator_name(role), each, first.operators.get(role, 0))
+                for role, each in last.operators.items()
             ]
             text += _chiefly(". Of the operators, ", roles, change_ms)
         yield Item("Growth:", f"{text}.")
@@ -198,10 +199,10 @@ def one_step(step: OneStep, full: bool = False) -> Section:
         ]
         for line in (lines if full else lines[:MOST_LINES])
     ]
-    parts: list[Part] = [*_differences(step), Table(rows, "<>>><")]
+    parts: list[Part] = [*_differences(step), Table(rows, "<>>><", [f"line {row[0]}" for row in rows[1:]])]
     lists = {
         "Host:": [Excess(_place(each.name), each.ms, each.typical_ms) for each in step.host],
-        "Operators:": step.operators,
+        "Operators:": [Excess(operator_name(each.name), each.ms, each.typical_ms) for each in step.operators],
         "Kernels:": [Excess(short_name(each.name), each.ms, each.typical_ms) for each in step.kernels],
     }
     parts += [

@@ -218,7 +218,15 @@ def test_a_whole_window_is_bounded(open_page, tmp_path, monkeypatch):
     assert 0 < max(row["end"] for row in drawn(page)) < 0.8 * span_ms(page)
     assert f"largest {MAX_KERNELS} of 700" in text
     assert page.locator("#kernels tbody tr").count() == MAX_KERNELS
-    assert in_view(page, "timeline", "view.scale('y').domain()")[4:] == ["other streams"]
+    assert in_view(page, "timeline", "view.scale('y').domain()") == ["host", "GPU"]  # its streams run in turn
+
+
+def test_kernels_beside_others_get_their_streams_lane(open_page):
+    result = nsyspipe.attribute(TRACES / "graph_overlap.sqlite.xz")
+    page = open_page(page_of(result))
+    click(page, "#show-layer")
+    lanes = {row["lane"] for row in drawn(page) if row["line"] == "gemm"}
+    assert {lane.split()[0] for lane in lanes} >= {"GPU", "stream"}
 
 
 def test_thinning_keeps_the_stalls_and_says_what_it_left_out(open_page, monkeypatch):
@@ -234,6 +242,26 @@ def test_thinning_keeps_the_stalls_and_says_what_it_left_out(open_page, monkeypa
     click(page, f"#steps .mark-rect.role-mark >> nth=-1 >> path >> nth={place}")
     assert f"--step {left_out['step']} " in page.inner_text("#left-out")
     assert drawn(page) == []
+
+
+def test_groups_and_a_chosen_step_are_on_the_page(open_page):
+    result = nsyspipe.attribute(TRACES / "servers" / "sglang_graph_miss", by="batch", step=3)
+    page, document = open_page(page_of(result)), result.document
+    bars = pl.DataFrame(in_view(page, "groups", "view.data('rows')"))
+    totals = bars.group_by("of", maintain_order=True).agg(pl.col("ms").sum())["ms"]
+    assert totals.to_list() == pytest.approx([group.step_ms for group in document.groups])
+    assert f"{document.groups[-1].ledger['host_gap']:.3f}" in page.inner_text("section:has(#groups)")
+    assert span_ms(page) == pytest.approx(document.step.ms)
+
+
+def test_speculation_is_on_the_page(open_page):
+    result = nsyspipe.attribute(TRACES / "servers" / "sglang_eagle")
+    page = open_page(page_of(result))
+    assert f"{result.document.speculation.token_ms:.2f} ms a token" in page.inner_text("main")
+    click(page, '[data-mark="operator draft"]')
+    assert list(marked_table(page).values())[-1][0] == pytest.approx(
+        result.document.speculation.draft_ms, rel=0.1
+    )
 
 
 def hostile_result(path, hostile):

@@ -58,6 +58,10 @@ def test_every_recording_fits_with_its_whole_first_cure(path):
             assert words(text) in screen
         assert all(finding.id in screen for finding in result.findings)
     fitted(result, 60)
+    if result.step_count and path.parent.name == "servers":
+        asked = nsyspipe.attribute(path, by="batch", step="slowest").document
+        fitted(replace(asked, step=None), 80)
+        fitted(replace(asked, groups=[]), 80)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 // only those in view, and those that are too narrow to see are merged into slots.
 const SLOT_PIXELS = 2;
 const NS_PER_MS = 1e6;
-const UNMARKED_OPACITY = 0.13;
+const UNMARKED_OPACITY = { kernel: 0.13, gap: 0.13, host: 0.45 }; // the host explains a marked gap
 const GAP_OPACITY = 0.35;
 const PALE = new Set(["sync call", "NVTX range", "elementwise", "norm", "quant"]); // need dark text
 
@@ -31,7 +31,7 @@ function lanesOfStep(lanes, step) {
       events.push({ activity: activity[i], from, to, ms: ns[i] / NS_PER_MS });
     }
     return { label, events };
-  });
+  }).filter(({ label, events }) => events.length || !label.includes("stream"));
 }
 
 function tip({ source, line, name, role, hint }, ms, others) {
@@ -47,7 +47,7 @@ function visibleRows(lane, activities, marked, from, to, pixels) {
     const activity = activities[number];
     const isMarked = marked?.has(number);
     const usual = activity.source === "gap" ? GAP_OPACITY : 1;
-    const opacity = marked ? (isMarked ? Math.max(0.7, strength * usual) : UNMARKED_OPACITY) : strength * usual;
+    const opacity = marked ? (isMarked ? Math.max(0.7, strength * usual) : strength * UNMARKED_OPACITY[activity.source]) : strength * usual;
     const room = others === undefined ? (end - start) / msPerPixel - 8 : 0;
     const ink = marked && !isMarked ? "#8891a0" : opacity === 1 && !PALE.has(activity.line) ? "white" : "#1c2430";
     const { line } = activity;
