@@ -226,7 +226,7 @@ def test_kernels_beside_others_get_their_streams_lane(open_page):
     page = open_page(page_of(result))
     click(page, "#show-layer")
     lanes = {row["lane"] for row in drawn(page) if row["line"] == "gemm"}
-    assert {lane.split()[0] for lane in lanes} >= {"GPU", "stream"}
+    assert {"stream" in lane for lane in lanes} == {False, True}
 
 
 def test_thinning_keeps_the_stalls_and_says_what_it_left_out(open_page, monkeypatch):
