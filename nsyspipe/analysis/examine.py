@@ -71,7 +71,7 @@ def examine(rank: Rank, peers: Peers, setting: Setting) -> Examined:
     ops = ops.with_columns(structure.block)
     shares = busy_shares(ops, found.table["start_ns"]).with_columns(analysed)
     gaps = idle_gaps(rank, ops, found.table["start_ns"])
-    table, is_wait = _with_waits(found.table, gaps.table, ops["part"], setting.known)
+    table, is_wait = _with_waits(found.table, gaps.table, ops, setting.known)
     is_wait &= of_phase.height > 0
     gaps = replace(gaps, table=gaps.table.with_columns(analysed & ~pl.lit(is_wait), is_wait=is_wait))
     steps = _with_ledgers(table, shares, gaps.table).with_columns(analysed)
@@ -86,12 +86,12 @@ def examine(rank: Rank, peers: Peers, setting: Setting) -> Examined:
 
 
 def _with_waits(
-    steps: pl.DataFrame, gaps: pl.DataFrame, parts: pl.Series, known: Known
+    steps: pl.DataFrame, gaps: pl.DataFrame, ops: pl.DataFrame, known: Known
 ) -> tuple[pl.DataFrame, pl.Series]:
     """The steps, and for each gap whether it is a wait for requests, which is no part of a counted step."""
     ns = gaps.select(pl.sum_horizontal(GAP_LINES)).to_series()
     if known.prompts:
-        is_wait = waits_between_rounds(gaps, parts, steps, known.prompts)
+        is_wait = waits_between_rounds(gaps, ops, steps, known.prompts)
         waits = pl.DataFrame({"step": gaps["step"], "idle_ns": ns}).filter(is_wait).group_by("step").sum()
         return steps.update(waits, on="step"), is_wait
     has_wait = steps.select(KIND.is_in(list(PHASES)) & (pl.col("idle_ns") > 0)).to_series()

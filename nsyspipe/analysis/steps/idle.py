@@ -70,7 +70,7 @@ def _starts_all_requests() -> pl.Expr:
 
 
 def waits_between_rounds(
-    gaps: pl.DataFrame, parts: pl.Series, steps: pl.DataFrame, prompts: Prompts
+    gaps: pl.DataFrame, ops: pl.DataFrame, steps: pl.DataFrame, prompts: Prompts
 ) -> pl.Series:
     """For each gap, whether the server waits in it for a capture's next prompts. That may take only a few ms.
 
@@ -79,8 +79,9 @@ def waits_between_rounds(
     prefills = steps.filter(_KIND == "prefill")
     tokens = prefills["tokens"].fill_null(prompts.tokens // prompts.steps).sum()
     rounds = min(prefills.height, ceil(tokens / prompts.tokens))
-    begins = (parts == "model") & (parts.shift(1) != "model")
-    outside_model = (parts != "model").gather(gaps["op"])
+    parts, opens_step = ops["part"], ops["step"].is_first_distinct()
+    begins = (parts == "model") & ((parts.shift(1) != "model") | opens_step)
+    outside_model = ((parts != "model") | opens_step).gather(gaps["op"])
     ns = pl.col("host_gap")
     longest = (
         gaps.with_row_index("gap")
