@@ -47,6 +47,9 @@ def sweep(points: Sequence[Request], take: Callable[[Request, Progress], Taken] 
                 raise
             said = f"the sweep ended at {point.folder.name}: {error}\n{_salvage(folder)}"
             raise CaptureFailed(said, None) from error
+        except KeyboardInterrupt:
+            progress.say(_salvage(folder))
+            raise
         finally:
             hand_to_sudo_user(folder)
     result = attribute(folder).document

@@ -75,7 +75,11 @@ class Conditions:
     @property
     def idle_replicas(self) -> list[int]:
         # Our own prompts leave a replica idle between them, and our own requests may outrun the counters.
-        return [] if self._request.own_load else sorted(idle_replicas(self._readings))
+        if self._request.own_load:
+            return []
+        # The server's own profiler allows no count at the window's end, but a later one shows the same.
+        later = [self._server.counters()] if len(self._readings) == 1 else []
+        return sorted(idle_replicas(self._readings + later))
 
     def add_to(self, manifest: Manifest, idle: list[int]) -> Manifest:
         request = self._request

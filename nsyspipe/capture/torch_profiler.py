@@ -138,7 +138,10 @@ class Profiler:
             began = time.time()
             self._check_start(profile.reply, traces_in)
             if self._routes.stops_itself:
-                traces = self._wait_for_traces(traces_in, old, SLOWDOWN * window_s + timeout_s / 3)
+                of_one = max(1, self._ranks // self._server.replicas)
+                traces = self._wait_for_traces(traces_in, old, SLOWDOWN * window_s + timeout_s / 3, of_one)
+                if of_one <= len(traces) < self._ranks:  # an idle replica never counts its steps off
+                    traces = self._wait_for_traces(traces_in, old, 1 + time.time() - began)
                 if len(traces) >= self._ranks:
                     profile.dismiss()
             else:
@@ -189,12 +192,14 @@ class Profiler:
             why += " A profile may be open already: end it with POST /stop_profile."
         raise NsyspipeError(f"{why}\n{USE_NSYS}")
 
-    def _wait_for_traces(self, traces_in: TraceFolder, old: set[Path], timeout_s: float) -> dict[Path, bool]:
+    def _wait_for_traces(
+        self, traces_in: TraceFolder, old: set[Path], timeout_s: float, enough: int | None = None
+    ) -> dict[Path, bool]:
         """The new files that are whole, and whether each holds a kernel."""
         deadline = time.monotonic() + timeout_s
         whole: dict[Path, bool] = {}
         last_sizes: dict[Path, int] = {}
-        while len(whole) < self._ranks and time.monotonic() < deadline:
+        while len(whole) < (enough or self._ranks) and time.monotonic() < deadline:
             time.sleep(0.05)
             sizes = traces_in.sizes()
             for path in sorted(sizes.keys() - old - whole.keys()):

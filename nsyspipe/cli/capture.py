@@ -39,7 +39,12 @@ class Via(StrEnum):
 def capture_server(
     pid: Annotated[
         list[int] | None,
-        typer.Option(min=1, help="Any pid of the server's process tree, if several servers run."),
+        typer.Option(
+            "--pid",
+            min=1,
+            metavar="PID",
+            help="Any pid of the server's process tree, if several servers run.",
+        ),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="A new folder for the capture.")

@@ -14,7 +14,8 @@ app = typer.Typer()
 @app.command()
 def doctor(
     pid: Annotated[
-        list[int] | None, typer.Option(min=1, help="Any pid of the server, if several run.")
+        list[int] | None,
+        typer.Option("--pid", min=1, metavar="PID", help="Any pid of the server, if several run."),
     ] = None,
     url: Annotated[str | None, typer.Option("--url", metavar="URL", help="As for `capture`.")] = None,
     host: places.Hosts = None,

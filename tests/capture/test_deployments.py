@@ -74,6 +74,16 @@ def test_a_replica_that_other_peoples_traffic_leaves_idle_is_no_failure(rig, tmp
     assert (ran.returncode, f"rank {1 - busy} (pid" in ran.stderr) == (2, True)
 
 
+def test_the_servers_own_profiler_takes_an_idle_replica_too(replicated, via_torch, tmp_path):
+    with outside_client(replicated):
+        idle = running_on_each(replicated).index(0)
+        ran = via_torch(replicated, "--no-load", "--steps", 12)
+    assert ran.returncode == 0, ran.stderr
+    assert manifest_of(tmp_path / "out")["idle_ranks"] == [2 * idle, 2 * idle + 1]
+    warnings = {warning["id"] for warning in json.loads(ran.stdout)["warnings"]}
+    assert ("idle_replicas" in warnings, "missing_ranks" in warnings) == (True, False)
+
+
 def test_a_batch_runs_in_a_cache_that_is_just_large_enough():
     with refserver("--max-total-tokens", 16 * 260, "--step-ms", 3) as running:
         server = find_server(running.pids)

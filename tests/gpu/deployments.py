@@ -9,7 +9,6 @@ about speed. DIR gets each server's outcomes, logs and scrubbed captures. Exits 
 import json
 import os
 import re
-import shutil
 import sys
 import threading
 import time
@@ -156,14 +155,7 @@ def faults_of(case, folder, result):
 
 
 def keep(folder, out):
-    """Scrubbed traces with their manifests."""
-    for manifest in folder.rglob("manifest.json"):
-        copy = out / manifest.parent.relative_to(folder.parent)
-        copy.mkdir(parents=True, exist_ok=True)
-        for name in json.loads(manifest.read_text())["traces"]:
-            scrubbed = copy / (name if name.endswith(".gz") else f"{name}.xz")
-            nsyspipe("scrub", manifest.parent / name, "-o", scrubbed, log=folder.parent / "scrub.log")
-        shutil.copy(manifest, copy)
+    nsyspipe("scrub", folder, "-o", out / folder.name, log=folder.with_name(f"{folder.name}_scrub.txt"))
 
 
 def run_case(server, case):

@@ -151,7 +151,7 @@ class Vllm(ServerType):
             engines.setdefault("".join(re.findall(r'\bengine="(\d+)"', labels)), {})[name] = float(value)
         return [
             Counters(int(m["num_requests_running"]), int(m.get("num_requests_waiting", 0)), _step_totals(m))
-            for _, m in sorted(engines.items())
+            for _, m in sorted(engines.items(), key=lambda engine: int(engine[0] or 0))
             if "num_requests_running" in m
         ]
 
