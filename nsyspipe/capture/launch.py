@@ -36,7 +36,7 @@ def launch(command: Sequence[str]) -> NoReturn:
     try:
         environment |= _preload_agent()
     except NsyspipeError as error:
-        progress.warn(f"{error}\nWithout the agent, a capture needs ptrace, a pause route or an idle server.")
+        progress.warn(f"{error}\nWithout the agent, a capture needs ptrace or a pause route.")
     progress.say(f"When the server is ready: nsyspipe capture --pid {os.getpid()}")
     arguments = ["launch", f"--session-new=nsyspipe-{os.getpid()}", *launch_flags(nsys), *command]
     os.execve(nsys, [str(nsys), *arguments], environment)

@@ -274,6 +274,6 @@ def _watch(target: Target, seconds: float, check_source: Callable[[], None]) -> 
 def _report_stop(stopped: Stopped, progress: Progress) -> None:
     told = f"the server was {'held' if stopped.way == 'hold' else 'paused'} for {stopped.seconds:.2f} s"
     if stopped.seconds > USUAL_HOLD_SECONDS:
-        progress.warn(f"{told}. A shorter window shortens that.")
+        progress.warn(f"{told}, far longer than usual.")
     else:
         progress.note(told)

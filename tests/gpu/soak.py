@@ -18,7 +18,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.gpu.servers import RESULTS, SGLang, Vllm, measure, running, traffic
+from tests.gpu.servers import RESULTS, SGLang, Vllm, measure, nsyspipe, running, traffic
 
 # The short requests bring prefills, and a batch that `sglang-misses` has no graph for.
 CLIENTS = [(128, 150), (128, 170), (200, 8)]
@@ -63,6 +63,9 @@ def capture(server, number, out):
         str(number), "--no-load", "--seconds", seconds, "--json", env=server.env, seconds=100
     )
     said = (server.folder / f"{number}.txt").read_text()
+    if status and number:  # a first window is too large to keep
+        kept = out / f"{server.name}-{number}"
+        nsyspipe("scrub", server.folder / str(number), "-o", kept, log=server.folder / "scrub.txt")
     shutil.rmtree(server.folder / str(number), ignore_errors=True)
     told, brace, result = said.partition("\n{")
     result = json.JSONDecoder().raw_decode("{" + result)[0] if brace else {}
