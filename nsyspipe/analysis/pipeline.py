@@ -16,6 +16,7 @@ from nsyspipe.analysis.first_token import first_token, prefill_tokens
 from nsyspipe.analysis.kernels.classify import Rules
 from nsyspipe.analysis.known import Known
 from nsyspipe.analysis.ledger.across_ranks import Peers, held_up_by_prefills
+from nsyspipe.analysis.micro_batches import per_micro_batch
 from nsyspipe.analysis.operations import describe_names
 from nsyspipe.analysis.operators.table import about_roles, operator_table
 from nsyspipe.analysis.overhead import profiler_cost
@@ -28,7 +29,7 @@ from nsyspipe.analysis.verdict import verdict
 from nsyspipe.analysis.warnings import about_the_trace, about_times
 from nsyspipe.analysis.window import Window
 from nsyspipe.errors import NsyspipeError
-from nsyspipe.result import Attribution
+from nsyspipe.result import Attribution, Notice
 from nsyspipe.trace.manifest import Manifest
 from nsyspipe.trace.model import Trace
 
@@ -71,6 +72,9 @@ def analyse(
             "the trace's GPU operations have no length: its times are damaged. Record it again."
         )
     counted = [account for account in accounts if account.counted.height]
+    of_pipeline: list[Notice] = []
+    if phase.decodes and not options.measured_ms:
+        trace, manifest, of_pipeline = per_micro_batch(trace, manifest, counted, known.speculates)
     measured_ms = options.measured_ms or (_measured_step(manifest, counted) if phase.decodes else None)
     _log.info("Looking for what to fix")
     result = summarise(trace, names, accounts, phase, measured_ms)
@@ -102,6 +106,7 @@ def analyse(
     result.warnings = [
         *about_the_trace(trace, names, peers, accounts, manifest),
         *about_times(result, accounts, manifest),
+        *of_pipeline,
         *floor_warnings,
         *about_roles(result),
     ]

@@ -92,10 +92,16 @@ def traced_step_seconds(path: Path, markers: Sequence[Marker]) -> float | None:
     with _open(path) as file, suppress(ValueError, RecursionError):
         events = objects(json.load(file).get("traceEvents"))
     ranges = [each for each in events if each.get("cat") == "user_annotation" and "ts" in each]
-    starts = sorted(
-        float(each["ts"]) for each in ranges if any(re.search(m.pattern, each["name"]) for m in markers)
-    )[1:]  # the first step under a profiler is slow
-    return (starts[-1] - starts[0]) / (len(starts) - 1) / 1e6 if len(starts) > 1 else None
+    starts = sorted(float(each["ts"]) for each in ranges if _is_step(each["name"], markers))
+    if len(starts) > 2:  # the first step under a profiler is slow
+        return (starts[-1] - starts[1]) / (len(starts) - 2) / 1e6
+    return recorded_seconds(path) / len(starts) if starts else None
+
+
+def _is_step(name: str, markers: Sequence[Marker]) -> bool:
+    """vLLM also marks the turns in which it only clears finished requests away. All their counts are 0."""
+    is_empty = set(re.findall(r"\d+", name)) == {"0"}
+    return not is_empty and any(re.search(marker.pattern, name) for marker in markers)
 
 
 def copy_traces(traces: Sequence[Path], folder: Path) -> list[Path]:

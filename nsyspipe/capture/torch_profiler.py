@@ -31,7 +31,7 @@ from nsyspipe.servers import known_servers
 from nsyspipe.servers.routes import Call, Reply
 
 TEST_STEPS, TEST_TIMEOUT_S = 5, 30
-SLOWDOWN = 2  # of a step under the profiler, until the test has shown it
+SLOWDOWN = 1.25  # of a step under the profiler, until the test has shown it
 UNKNOWN_STEP_MS = 50
 CUT_STEPS = 2  # by the edges of a window that the clock ends
 LONG_FREEZE_S = 3  # about the longest hold of a capture with nsys
@@ -99,7 +99,8 @@ class Profiler:
         freeze_s = test.freeze_s * max(1, steps / tested)
         if freeze_s > LONG_FREEZE_S:
             fewer = int(tested * LONG_FREEZE_S / test.freeze_s)
-            cure = f"With --steps {fewer} it is under {LONG_FREEZE_S} s." if fewer >= TEST_STEPS else USE_NSYS
+            helps = test.freeze_s < LONG_FREEZE_S  # fewer steps than the test's may save nothing
+            cure = f"With --steps {fewer} it is under {LONG_FREEZE_S} s." if helps else USE_NSYS
             progress.confirm(
                 f"The server gives no client a token while it writes its traces: for {steps} steps, by the "
                 f"test, up to {freeze_s:.0f} s. {cure}"
@@ -139,7 +140,7 @@ class Profiler:
             self._check_start(profile.reply, traces_in)
             if self._routes.stops_itself:
                 of_one = max(1, self._ranks // self._server.replicas)
-                traces = self._wait_for_traces(traces_in, old, SLOWDOWN * window_s + timeout_s / 3, of_one)
+                traces = self._wait_for_traces(traces_in, old, 2 * window_s + timeout_s / 3, of_one)
                 if of_one <= len(traces) < self._ranks:  # an idle replica never counts its steps off
                     traces = self._wait_for_traces(traces_in, old, 1 + time.time() - began)
                 if len(traces) >= self._ranks:

@@ -1,12 +1,13 @@
-"""Data-parallel replicas, which may share nothing, or share experts and run empty steps."""
+"""Replicas, which may share nothing or run empty steps for shared experts, and other real layouts."""
 
 import json
+import shutil
 
 import pytest
 
 import nsyspipe
 from tests.builder import ALL_REDUCE, ARGMAX, MS, TO_HOST, Model, Server, step, write_export
-from tests.samples import ids
+from tests.samples import TRACES, ids
 
 pytestmark = pytest.mark.slow
 DENSE = {
@@ -119,3 +120,35 @@ def test_the_floor_of_shared_experts_counts_the_busy_replicas_requests(tmp_path,
     keys |= {"server": "vllm", "flags": {"dp_size": 2}, "model_config": MOE}
     result = nsyspipe.attribute(capture(tmp_path, with_an_idle_rank(()), **keys), bandwidth=3000).to_dict()
     assert (result["batch"], result["floor"]["batch"], result["floor"]["tp"]) == (4, batch, 1)
+
+
+def real(name):
+    return nsyspipe.attribute(TRACES / "layouts" / name).to_dict()
+
+
+def test_real_replicas_have_the_floor_of_one():
+    both, one = real("sglang_dp2"), real("sglang_dp2_idle")
+    assert [rank["decode_steps"] for rank in both["ranks"]] == [18, 18]
+    assert (both["batch"], both["floor"]["batch"], both["floor"]["tp"]) == (2, 2, 1)
+    assert (one["batch"], one["floor"]["tp"]) == (1, 1)
+    assert {"idle_replicas", "missing_ranks"} & set(ids(one["warnings"])) == {"idle_replicas"}
+
+
+@pytest.mark.parametrize("with_manifest", [True, False])
+def test_the_empty_steps_of_a_real_vllm_are_left_out(tmp_path, with_manifest):
+    folder = TRACES / "layouts" / "vllm_dp2_experts_idle"
+    result = nsyspipe.attribute(
+        folder if with_manifest else shutil.copy(folder / "trace.sqlite.xz", tmp_path)
+    )
+    assert [rank.decode_steps for rank in result.document.ranks] == [7, 0]
+
+
+def test_a_token_takes_a_step_of_each_micro_batch():
+    result = real("vllm_pp2_busy")
+    assert (result["batch"], result["measured_ms"]) == (1, pytest.approx(20.80 / 2, abs=0.01))
+    assert "micro_batches" in ids(result["warnings"])
+
+
+def test_a_real_hybrid_of_mamba_and_attention():
+    result = real("vllm_mamba")
+    assert (result["layers"], result["batch"], result["ledger"]["unexplained"]) == (8, 2, 0)

@@ -215,6 +215,8 @@ def clocked(folder, step_s, export_s_a_step):
         marker = {"cat": "user_annotation", "name": "execute_context_0(0)_generation_1(1)"}
         spans = [{"ts": step * step_s * 1e6, "dur": step_s * 1e6} for step in range(steps)]
         events = [kind | span for span in spans for kind in (marker, {"cat": "kernel"})]
+        empty = marker | {"name": "execute_context_0(0)_generation_0(0)"}
+        events += [empty | span for span in spans]
         time.sleep(steps * export_s_a_step)
         (folder / f"rank0.{time.time_ns()}.pt.trace.json").write_text(json.dumps({"traceEvents": events}))
         return ""

@@ -150,8 +150,9 @@ def faults_of(case, folder, result):
         yield f"{stepping} ranks have steps"
     if case.label == "one_client" and any(each["id"] == "straggler" for each in result["findings"]):
         yield "an idle replica makes a straggler"
-    if "--via torch --no-load" in case.options and not 40 <= result["steps"]["decode"] <= 80:
-        yield f"{result['steps']['decode']} steps for 50"
+    asked = {"decode": 50, "prefill": 10}[result["phase"]]
+    if "--via torch" in case.options and not 0.7 * asked <= result["steps"][result["phase"]] <= 1.6 * asked:
+        yield f"{result['steps'][result['phase']]} steps for {asked}"
 
 
 def keep(folder, out):

@@ -120,7 +120,7 @@ class Vllm(ServerType):
         # Older releases take no step count, and the front end has a profiler that only a stop ends.
         stops_itself=False,
         setup="""--profiler-config '{"profiler":"torch","torch_profiler_dir":"DIR","ignore_frontend":true,"""
-        """"torch_profiler_with_stack":false}'""",
+        """"torch_profiler_with_stack":false,"torch_profiler_dump_cuda_time_total":false}'""",
         other_files="async_llm",
     )
     no_step_counters = "/metrics has no step counters; --disable-log-stats turns them off"

@@ -70,7 +70,7 @@ def test_one_rank_that_cannot_be_traced_keeps_all_untouched(rig, tmp_path):
         first, second = server.ranks
         seize = f"import ctypes, time; print(ctypes.CDLL(None).ptrace({PTRACE_SEIZE}, {second}, 0, 0))"
         with subprocess.Popen(
-            [sys.executable, "-uc", f"{seize}; time.sleep(99)"], stdout=subprocess.PIPE
+            [sys.executable, "-uc", f"{seize}; time.sleep(99)", "--device", "none"], stdout=subprocess.PIPE
         ) as debugger:
             debugger.stdout.readline()
             ran = rig.capture(server.pid, tmp_path, "--yes")
