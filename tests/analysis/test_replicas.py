@@ -146,7 +146,7 @@ def test_the_empty_steps_of_a_real_vllm_are_left_out(tmp_path, with_manifest):
 def test_a_token_takes_a_step_of_each_micro_batch():
     result = real("vllm_pp2_busy")
     assert (result["batch"], result["measured_ms"]) == (1, pytest.approx(20.80 / 2, abs=0.01))
-    assert "micro_batches" in ids(result["warnings"])
+    assert {"micro_batches", "comm_wait_unknown"} & set(ids(result["warnings"])) == {"micro_batches"}
 
 
 def test_a_real_hybrid_of_mamba_and_attention():

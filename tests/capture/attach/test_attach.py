@@ -70,7 +70,7 @@ def test_one_rank_that_cannot_be_traced_keeps_all_untouched(rig, tmp_path):
         first, second = server.ranks
         seize = f"import ctypes, time; print(ctypes.CDLL(None).ptrace({PTRACE_SEIZE}, {second}, 0, 0))"
         with subprocess.Popen(
-            [sys.executable, "-uc", f"{seize}; time.sleep(99)", "--device", "none"], stdout=subprocess.PIPE
+            [sys.executable, "-uc", f"{seize}; time.sleep(99)"], stdout=subprocess.PIPE
         ) as debugger:
             debugger.stdout.readline()
             ran = rig.capture(server.pid, tmp_path, "--yes")
@@ -98,17 +98,18 @@ def test_root_captures_another_users_server_as_that_user(rig, tmp_path):
     (rig.folder / "calls").touch()
     for path in (rig.folder, rig.folder / "tmp", rig.folder / "calls"):
         os.chown(path, nobody, nobody)
-    program = ["sglang::scheduler", "-c", "import time; time.sleep(99)"]
-    options = {"executable": python, "user": nobody, "group": nobody, "cwd": "/"}
-    with subprocess.Popen(program, env={"TMPDIR": rig.env["TMPDIR"]}, **options) as rank:
+    spawn = f"(exec -a sglang::scheduler {python} -c 'import time; time.sleep(99)') & echo $!; wait"
+    options = {"user": nobody, "group": nobody, "cwd": "/", "stdout": subprocess.PIPE, "process_group": 0}
+    program = ["/bin/bash", "-c", spawn, "server", "--device", "none"]
+    with subprocess.Popen(program, env={"TMPDIR": rig.env["TMPDIR"]}, **options) as server:
         try:
-            rig.plant_kernels([rank.pid])
+            rig.plant_kernels([int(server.stdout.readline())])
             flags = ("--yes", "--no-load", "--seconds", "0.2")
-            ran = rig.capture(rank.pid, tmp_path / "out", *flags, env={"SUDO_UID": "1234"})
+            ran = rig.capture(server.pid, tmp_path / "out", *flags, env={"SUDO_UID": "1234"})
             assert ran.returncode == 0, ran.stderr
             assert [session.stat().st_uid for session in sessions(rig)] == [nobody]
         finally:
-            rank.kill()
+            os.killpg(server.pid, signal.SIGKILL)
     assert {path.stat().st_uid for path in (tmp_path / "out", *(tmp_path / "out").iterdir())} == {1234}
 
 
