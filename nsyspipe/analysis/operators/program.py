@@ -125,7 +125,7 @@ def _in_attention(variant: Variant, done: list[Slot], ready: list[Slot]) -> Extr
 def _in_mlp(done: list[Slot], ready: list[Slot]) -> Extras:
     names = [slot.name for slot in done]
     # Or a shared expert of unknown kernels would pass for one that is fused with the routed ones.
-    extras: Extras = {Kind.UNKNOWN: (HINT, None)}
+    extras: Extras = {Kind.UNKNOWN: (HINT, None), Kind.ACTIVATION: (FAULT, None)}
     if names[-1].endswith(("down_proj", "experts")):
         extras[Kind.NORM] = (HINT, "norm")
     if "activation" in (names[-1], *(slot.name for slot in ready)):

@@ -12,6 +12,7 @@ import polars as pl
 from nsyspipe.analysis.intervals import DURATION
 from nsyspipe.analysis.operations import IS_COMM, LINE
 from nsyspipe.analysis.operators.align import Aligner, Label
+from nsyspipe.analysis.operators.order import launch_order
 from nsyspipe.analysis.operators.program import PRODUCTS, build_graph
 from nsyspipe.analysis.operators.signs import COLLECTIVE_ROLES, Kind, Sign, read_signs
 from nsyspipe.analysis.operators.slots import Habits
@@ -78,7 +79,7 @@ class Roles(NamedTuple):
 
 def find_roles(ops: pl.DataFrame, steps: pl.DataFrame, program: Program) -> Roles:
     """`steps` has `analysed`. Those come first if there are too many shapes."""
-    order, is_exact = _launch_order(ops)
+    order, is_exact = launch_order(ops)
     signs = program.sign_of_name.gather(ops["name_id"])
     signs = signs if order is None else signs.gather(order)
     position = pl.int_range(ops.height, eager=True, dtype=pl.UInt32)
@@ -130,25 +131,6 @@ def find_roles(ops: pl.DataFrame, steps: pl.DataFrame, program: Program) -> Role
     collective = pl.when(IS_COMM).then(pl.lit(by_name.gather(program.sign_of_name)).gather("name_id"))
     role = ops.select(role=pl.coalesce(collective, sampling, role, around, named(UNASSIGNED))).to_series()
     return Roles(role, pl.Series("layer", layers, dtype=pl.UInt16).gather(source), calls)
-
-
-def _launch_order(ops: pl.DataFrame) -> tuple[pl.Series | None, bool]:
-    """The rows in the order in which the model's code launched them, and whether that is sure.
-
-    A graph's nodes are numbered as they were captured. Without those numbers, each stream's kernels are
-    kept together between one norm, collective or attention kernel and the next.
-    """
-    call, stream, node = pl.col("call"), pl.col("stream"), pl.col("node")
-    follows = pl.col("in_graph") & pl.col("in_graph").shift(1) & call.eq_missing(call.shift(1))
-    follows = (follows & (pl.col("step") == pl.col("step").shift(1))).fill_null(False)
-    numbered = bool(ops["node"].max())
-    disturbed = node < node.shift(1) if numbered else stream != stream.shift(1)
-    if not ops.select((follows & disturbed).any()).item():
-        return None, True
-    joins = pl.col("normalises") | LINE.is_in(["comm", "attention"])
-    begins = ~follows if numbered else ~follows | joins | joins.shift(1, fill_value=False)
-    key = begins.cum_sum().cast(pl.UInt64) * 2**32 + (node if numbered else stream)
-    return ops.select(pl.arg_sort_by(key, maintain_order=True)).to_series(), numbered
 
 
 def _read_alignment(
