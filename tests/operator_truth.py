@@ -28,7 +28,9 @@ def contexts(trace):
     """Each operation in order of launch, with the ranges and PyTorch operators around it, innermost first."""
     events = trace["traceEvents"]
     launches = {e["args"]["correlation"]: e for e in events if e["cat"].startswith("cuda_")}
-    spans = sorted((e for e in events if e["cat"] in ("cpu_op", "user_annotation")), key=lambda e: (e["ts"], -e["dur"]))
+    spans = sorted(
+        (e for e in events if e["cat"] in ("cpu_op", "user_annotation")), key=lambda e: (e["ts"], -e["dur"])
+    )
     ops = [e for e in events if e["cat"] in ON_GPU and e["args"]["correlation"] in launches]
     starts, open_spans, seen = [span["ts"] for span in spans], [], 0
     for op in sorted(ops, key=lambda e: (launches[e["args"]["correlation"]]["ts"], e["ts"])):
@@ -90,7 +92,7 @@ def true_roles(trace):
 
 
 def in_graphs(trace, eager):
-    """A replay launches what the eager run did. Where one kernel and grid has several roles, in their order."""
+    """A replay launches what the eager run did. A kernel and grid with several roles has them in order."""
 
     def key(op):
         return op["name"], str(op["args"].get("grid"))
@@ -123,15 +125,22 @@ def compare(path):
     manifest = json.loads((path.parent / "manifest.json").read_text())
     phase = "prefill" if path.name.startswith("prefill") else "decode"
     with tempfile.TemporaryDirectory() as folder:
-        bare = {"deviceProperties": trace["deviceProperties"], "traceEvents": [*launches, *(op for op, _ in truth)]}
+        bare = {
+            "deviceProperties": trace["deviceProperties"],
+            "traceEvents": [*launches, *(op for op, _ in truth)],
+        }
         Path(folder, "trace.json").write_text(json.dumps(bare))
-        Path(folder, "manifest.json").write_text(json.dumps(manifest | {"traces": ["trace.json"], "phase": phase}))
+        Path(folder, "manifest.json").write_text(
+            json.dumps(manifest | {"traces": ["trace.json"], "phase": phase})
+        )
         result = nsyspipe.attribute(folder, phase=phase)
     events = result.window.events(0)
     steps = set(events.steps.filter(kind=phase)["step"])
     found = events.operations.sort("start_ns", "end_ns").iter_rows(named=True)
     ns = Counter()
-    for (op, role), own in zip(sorted(truth, key=lambda pair: (pair[0]["ts"], pair[0]["dur"])), found, strict=True):
+    for (op, role), own in zip(
+        sorted(truth, key=lambda pair: (pair[0]["ts"], pair[0]["dur"])), found, strict=True
+    ):
         assert op["cat"] != "kernel" or op["name"] == own["name"]
         given = OUTSIDE if own["role"] in ("preparation", "sampling") else own["role"]
         if own["step"] in steps and not (role == given and own["category"] == "comm"):
@@ -157,4 +166,8 @@ if __name__ == "__main__":
             for (truth, given), each in spent.most_common()
             if truth not in (None, given) or given == "unassigned"
         ]
-        print(f"{recording.parent.name}/{recording.name.split('.')[0]}:", *(f"{s:.1%}" for s in scores(spent)), wrong[:4])
+        print(
+            f"{recording.parent.name}/{recording.name.split('.')[0]}:",
+            *(f"{s:.1%}" for s in scores(spent)),
+            wrong[:4],
+        )

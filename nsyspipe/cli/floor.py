@@ -51,6 +51,9 @@ def floor(
     draft_tokens: Annotated[
         int, typer.Option(min=0, help="Speculative tokens that a step verifies for each request.")
     ] = 0,
+    mtp: Annotated[
+        bool, typer.Option("--mtp", help="The checkpoint's own MTP layer drafts them: count its passes.")
+    ] = False,
     quantization: Annotated[
         str | None, typer.Option(metavar="METHOD", help="As given to the server, such as fp8.")
     ] = None,
@@ -90,6 +93,7 @@ def floor(
         pp=pp,
         dcp=dcp,
         draft_tokens=draft_tokens,
+        mtp=mtp,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
         state_dtype=state_dtype,

@@ -14,6 +14,7 @@ from nsyspipe.floor.serving import Serving
 from nsyspipe.floor.shapes import BF16, FP8, FP16, MXFP4, Format, Layer, LinearAttention, Matrix, Model
 
 MAX_LAYERS = 1024
+MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 # In the config of an unknown `model_type`, such a key tells of layers that the usual fields do not describe.
 UNUSUAL_KEY = re.compile(
     r"mamba|ssm|linear_(attn|num|key|conv)|conv_|hybrid|block_(configs|types?)|attn_type_list|lru_|state_size"
@@ -169,15 +170,21 @@ def describe(config: Mapping[str, Any], serving: Serving | None = None) -> Model
         return replace(matrix, format=quantization.format_of(names, matrix.quantizable) or unquantized)
 
     overrides = {key.lstrip("0") or "0": own.values for key, own in text.sections("per_layer_config").items()}
-    layers = []
-    for index in range(text.size("num_hidden_layers", most=MAX_LAYERS)):
+    count, hidden = text.size("num_hidden_layers", most=MAX_LAYERS), text.size("hidden_size")
+
+    def layer_like(index: int, stored_as: int, *more: Matrix) -> Layer:
         own = Fields({**text.values, **overrides.get(str(index), {})}, text.where)
         kind, attention_matrices = architecture.build_attention(own, index)
         routing, mlp_matrices = architecture.build_mlp(own, index)
-        scopes = [f"{prefix}layers.{index}." for prefix in prefixes]
-        layers.append(
-            Layer(kind, routing, tuple(stored(m, scopes) for m in attention_matrices + mlp_matrices))
+        scopes = [f"{prefix}layers.{stored_as}." for prefix in prefixes]
+        return Layer(
+            kind, routing, tuple(stored(m, scopes) for m in (*attention_matrices, *mlp_matrices, *more))
         )
+
+    layers, draft = [layer_like(index, index) for index in range(count)], None
+    if serving.mtp_passes and any(map(text.count, MTP_KEYS)):
+        # It joins a token's embedding to the last hidden state, and is otherwise like the last layer.
+        draft = layer_like(count - 1, count, Matrix("eh_proj", "draft", hidden, 2 * hidden, "outputs"))
 
     if not state and any(isinstance(layer.attention, LinearAttention) for layer in layers):
         notes.append(
@@ -199,7 +206,6 @@ def describe(config: Mapping[str, Any], serving: Serving | None = None) -> Model
             "name the config config.json."
         )
 
-    hidden = text.size("hidden_size")
     head = Matrix("lm_head", "head", text.size("vocab_size"), hidden, "outputs", quantizable=False)
     return Model(
         model_type,
@@ -210,4 +216,5 @@ def describe(config: Mapping[str, Any], serving: Serving | None = None) -> Model
         read_kv_format(section, serving.kv_cache_dtype) or architecture.kv_format or unquantized,
         generic,
         tuple(notes),
+        draft,
     )

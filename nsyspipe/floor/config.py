@@ -14,6 +14,7 @@ from nsyspipe.support.text import shorten
 
 MAX_SIZE = 1 << 31
 EXPORT_FILE = "hf_quant_config.json"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 EXPORT_APPLIED = "_hf_quant_config_applied"  # a key that `read_config` adds if that file lies beside
 
 
@@ -44,6 +45,12 @@ def read_config(path: Path) -> dict[str, Any]:
         return config | {EXPORT_APPLIED: False}
     exported = Fields(read_json_object(beside), beside.name)
     exported = exported.section("quantization") or exported
+    index = path.parent / WEIGHTS_INDEX
+    if exported.has("quant_algo") and index.is_file() and b"_scale" not in index.read_bytes():
+        raise NsyspipeError(
+            f"{beside} is another model's: {WEIGHTS_INDEX} beside it lists no quantised weights. "
+            "Give each model a folder of its own."
+        )
     inline = Fields(config).section("quantization_config")
     merged = {
         "quant_method": "modelopt",

@@ -5,7 +5,16 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nsyspipe.floor.serving import Serving
-from nsyspipe.floor.shapes import FP8, Attention, Format, GroupedAttention, LatentAttention, Matrix, Model
+from nsyspipe.floor.shapes import (
+    FP8,
+    Attention,
+    Format,
+    GroupedAttention,
+    LatentAttention,
+    Layer,
+    Matrix,
+    Model,
+)
 
 # The mean over a prompt's positions is taken from this many, evenly spaced. A prime, so that they do not
 # fall in step with a window that starts anew.
@@ -60,8 +69,21 @@ def operators(model: Model, step: Step, serving: Serving) -> Iterator[list[Work]
             by_role.setdefault(matrix.role, []).append(_matrix_work(matrix, rows, picked, serving))
         yield from by_role.values()
         yield from ([work] for work in caches[layer.attention])
+    if model.draft and not step.prefill:
+        yield from _drafting(model, model.draft, step, serving)
     # A prefill needs the logits of each prompt's last token only.
     yield [_matrix_work(model.head, step.requests if step.prefill else step.tokens, 1, serving)]
+
+
+def _drafting(model: Model, layer: Layer, step: Step, serving: Serving) -> Iterator[list[Work]]:
+    """Each pass runs the layer and the head on at least one token of each request."""
+    alone = replace(model, layers=(layer,), draft=None)
+    works = [work for call in operators(alone, step._replace(tokens=step.requests), serving) for work in call]
+    for number in range(serving.mtp_passes):
+        yield [
+            replace(work, role="draft", part="draft", held=0 if number or work.part == "head" else work.held)
+            for work in works
+        ]
 
 
 def _matrix_work(matrix: Matrix, rows: float, picked: float, serving: Serving) -> Work:

@@ -218,10 +218,18 @@ def at_loading(checkpoint: Quantization, method: str | None, has_experts: bool) 
     return Quantization(checkpoint.excluded, [(others, Modules([EVERY_LINEAR]))]).with_experts(experts)
 
 
+_KINDS_OF_MODULE = [re.compile(each) for each in (r"experts?\b|\.(gate|router)$", "indexer", "linear_attn")]
+
+
 def foreign_module(config: Fields, matrices: Iterable[Matrix]) -> str | None:
-    """A projection of attention that the config excludes and the model lacks: the config is another's."""
-    own = {name for matrix in matrices for name in (matrix.name, matrix.fused)}
-    patterns = (pattern for key in EXCLUSION_KEYS for pattern in config.list_of(key, str))
+    """A module of a layer that the config excludes and the model lacks: the config is another's."""
+    own = {name for matrix in matrices for name in (matrix.name, matrix.fused) if name}
+    patterns = [pattern for key in EXCLUSION_KEYS for pattern in config.list_of(key, str)]
+    # Exporters also list globs for modules that they have not seen, but never under a layer's number.
+    in_layers = [found[1] for each in patterns if (found := re.search(r"\blayers\.\d+\.(.+)", each))]
+    for kind in _KINDS_OF_MODULE:
+        if not any(map(kind.search, own)) and (module := next(filter(kind.search, in_layers), None)):
+            return module
     named = (re.fullmatch(r"model\.layers\.[\d*]+\.(self_attn\.\w+_proj\w*)\*?", each) for each in patterns)
     return next((found[1] for found in named if found and found[1] not in own), None)
 

@@ -14,6 +14,7 @@ from nsyspipe.floor.serving import Serving
 from nsyspipe.floor.shapes import BLOCK_OF_PART, Model
 
 DEFAULT_CONTEXT = 1024
+MAX_DRAFTS = 256
 Phase = Literal["decode", "prefill"]
 
 
@@ -48,6 +49,9 @@ def floor(
     check_workload(
         model, serving.tp, batch, context, dp=serving.dp, pp=serving.pp, dcp=serving.dcp, draft_tokens=drafts
     )
+    Fields({"the MTP passes": serving.mtp_passes}, "the options").size(
+        "the MTP passes", least=0, most=MAX_DRAFTS
+    )
     device = find_gpu(gpu, bytes_per_second, teraflops)
     tokens = tokens or batch * (context if prefill else 1 + drafts)
 
@@ -60,6 +64,7 @@ def floor(
     parts = [
         _part(name, [call for call in calls if call[0].part == name], device, serving)
         for name in BLOCK_OF_PART
+        if name != "draft" or model.draft
     ]
 
     def by_block(*keys: str) -> dict[str, float]:
@@ -82,7 +87,9 @@ def floor(
         )
     if routing and step.tokens > 1:
         notes.append("Tokens are taken to pick experts evenly. Skewed routing touches fewer, and reads less.")
-    if serving.draft_tokens != 0 and not prefill:
+    if model.draft and not prefill:
+        notes.append("The rate is for one token a request, and each draft that is accepted adds to it.")
+    elif serving.draft_tokens != 0 and not prefill:
         notes.append("Only the pass that verifies is counted, and one token a request. Drafting adds to it.")
     if serving.pp > 1:
         notes.append(f"A step is one stage's. A token passes all of them: {floor_ms * serving.pp:.2f} ms.")

@@ -15,6 +15,7 @@ class Serving:
     pp: int = 1
     dcp: int = 1  # the ranks over which a request's cache is divided by tokens
     draft_tokens: int | None = 0  # verified beside each request's own; None if there are some, but not told
+    mtp_passes: int = 0  # of the checkpoint's own draft layer in a step, if it has one
     quantization: str | None = None  # done at loading
     kv_cache_dtype: str | None = None
     state_dtype: str | None = None  # of linear attention

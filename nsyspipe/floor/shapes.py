@@ -14,6 +14,7 @@ BLOCK_OF_PART = {
     "expert_weights": "mlp",
     "router": "mlp",
     "head": "other",
+    "draft": "other",
 }
 
 
@@ -142,6 +143,7 @@ class Model:
     kv_format: Format
     generic: bool  # its `model_type` is unknown, and its fields were given their usual meaning
     notes: tuple[str, ...]
+    draft: Layer | None = None  # the MTP layer, if it is used
 
     @property
     def parameters(self) -> int:

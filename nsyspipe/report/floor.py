@@ -12,6 +12,7 @@ LABELS = {
     "expert_weights": "routed experts",
     "router": "router",
     "head": "head",
+    "draft": "MTP passes",
 }
 
 

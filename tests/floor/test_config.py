@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import nsyspipe
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.floor.architectures import ARCHITECTURES, describe
 from nsyspipe.floor.config import read_config
@@ -45,6 +46,40 @@ def test_another_models_export_is_not_applied(tmp_path):
     assert (model.layers, len(model.notes)) == (describe(LLAMA_8B).layers, 1)
     with pytest.raises(NsyspipeError, match="q_a_proj"):
         describe(read_config(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("config", "excluded", "weight", "cause"),
+    [
+        (LLAMA_8B, "model.layers.3.mlp.gate", "a.weight_scale", "mlp.gate"),
+        (QWEN3_30B, "model.layers.0.linear_attn*", "a.weight_scale", "linear_attn"),
+        (LLAMA_8B, "lm_head", "a.weight", "no quantised weights"),
+        (QWEN3_30B, "model.layers.3.mlp.gate", "a.weight_scale", None),
+        (LLAMA_8B, "*.mlp.gate", "a.weight_scale", None),
+    ],
+)
+def test_an_export_must_fit_the_modules_and_the_weights(tmp_path, config, excluded, weight, cause):
+    files = {
+        "config.json": config,
+        "hf_quant_config.json": {"quant_algo": "FP8", "exclude_modules": [excluded]},
+        "model.safetensors.index.json": {"weight_map": {weight: "model-1.safetensors"}},
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    if cause:
+        with pytest.raises(NsyspipeError, match=cause):
+            describe(read_config(tmp_path))
+    else:
+        assert describe(read_config(tmp_path)).layers[0].matrices[0].format.name == "fp8"
+
+
+def test_mtp_passes_read_one_more_layer_and_the_head_each():
+    plain, drafting = (nsyspipe.floor(GLM5, gpu="B200", draft_tokens=3, mtp=mtp) for mtp in (False, True))
+    parts = {part["name"]: part["bytes"] for part in drafting["parts"]}
+    # The checkpoint keeps that layer in BF16: attention, router, nine experts, and the joining matrix.
+    layer = parts["attention_weights"] / 78 + 2 * 6144 * (256 + 9 * 3 * 2048 + 2 * 6144)
+    assert parts["draft"] == pytest.approx(3 * (layer + parts["head"]), rel=1e-3)
+    assert drafting["floor_ms"] - plain["floor_ms"] == pytest.approx(parts["draft"] / 8e9)
 
 
 @pytest.mark.parametrize("config", [LLAMA_8B, QWEN3_30B, read_config(GLM5)])

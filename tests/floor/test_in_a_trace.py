@@ -52,7 +52,11 @@ def test_no_real_server_beats_its_floor(capture):
     [
         ("vllm", "-q fp8 --kv-cache-dtype auto -pp 2", {"quantization": "fp8", "pp": 2}),
         ("vllm", "-tp 2 -dp 8 -ep -dcp 2", {"tp": 2, "dp": 8, "dcp": 2}),
-        ("vllm", """-sc '{"method": "mtp", "num_speculative_tokens": 2}'""", {"draft_tokens": 2}),
+        (
+            "vllm",
+            """-sc '{"method": "mtp", "num_speculative_tokens": 2}'""",
+            {"draft_tokens": 2, "mtp_passes": 2},
+        ),
         ("vllm", "--spec-method ngram --spec-tokens 5", {"draft_tokens": None}),
         ("vllm", "--mamba-ssm-cache-dtype float32", {"state_dtype": "float32"}),
         (
@@ -68,6 +72,11 @@ def test_no_real_server_beats_its_floor(capture):
             {"dp": 8, "spread": EXPERTS},
         ),
         ("sglang", "--speculative-algorithm EAGLE --speculative-num-draft-tokens 4", {"draft_tokens": 3}),
+        (
+            "sglang",
+            "--speculative-algorithm NEXTN --speculative-num-steps 3",
+            {"draft_tokens": None, "mtp_passes": 3},
+        ),
         ("sglang", "--speculative-algorithm EAGLE", {"draft_tokens": None}),
         (
             "sglang",

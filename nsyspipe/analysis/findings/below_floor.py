@@ -80,7 +80,7 @@ class BelowFloor(Detector):
             )
             working_ms = operator.ms - copies - _latency_ms(operator)
             is_slow = working_ms > TIMES_FLOOR * operator.floor_ms > 0
-            if is_slow and operator.bound != "link" and _is_certain(floor, operator.role):
+            if is_slow and operator.role not in ("all_reduce", "draft") and _is_certain(floor, operator.role):
                 yield operator, operator.ms - copies, working_ms - operator.floor_ms
 
     def _about(self, slow: list[tuple[Operator, float, float]], cause: str) -> Draft:

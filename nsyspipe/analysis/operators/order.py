@@ -35,8 +35,8 @@ def launch_order(ops: pl.DataFrame) -> tuple[pl.Series | None, bool]:
 def _by_stream(ops: pl.DataFrame) -> tuple[pl.Series, bool]:
     """Keep each stream's kernels together, from one place where all streams meet to the next.
 
-        stream 1   norm | gate_up  act  down           | add | norm
-        stream 2        | router  top-k  experts ===== |
+    stream 1   norm | gate_up  act  down           | add | norm
+    stream 2        | router  top-k  experts ===== |
     """
     meets = pl.col("normalises") | LINE.is_in(["comm", "attention"])
     ops = ops.select(

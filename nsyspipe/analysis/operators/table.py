@@ -88,7 +88,7 @@ def _operator(
 ) -> Operator:
     """The floor is that of the calls that were found, which a pipeline stage has only some of."""
     own = floors.get(role)
-    if own and own.bound == "link":
+    if own and (own.bound == "link" or role == "draft"):
         calls = {role: min(kernels, own.calls)}
     parts = [
         (floors[name], count / floors[name].calls)

@@ -21,12 +21,14 @@ def read_serving(flags: Mapping[str, Any]) -> Serving:
     if not flags.get("enable_dp_lm_head"):
         spread.add("head")
     verified = count(flags, "speculative_num_draft_tokens")  # the request's own token is among them
+    algorithm = (choice(flags, "speculative_algorithm") or "").upper()
     return replace(
         shared,
         tp=max(1, shared.tp // dp),
         dp=dp,
         spread=frozenset(spread),
-        draft_tokens=(verified and verified - 1) if choice(flags, "speculative_algorithm") else 0,
+        draft_tokens=(verified and verified - 1) if algorithm else 0,
+        mtp_passes=(count(flags, "speculative_num_steps") or 0) * (algorithm in ("EAGLE", "NEXTN")),
         state_dtype=choice(flags, "mamba_ssm_dtype"),
         default_state_dtype="float32",
         overrides=overrides(flags, "json_model_override_args"),

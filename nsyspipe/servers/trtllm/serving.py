@@ -22,6 +22,7 @@ def read_serving(flags: Mapping[str, Any]) -> Serving:
         dp=dp,
         spread=EXPERTS,
         draft_tokens=None if method == "ngram" else drafts or (None if method else 0),
+        mtp_passes=(drafts or 0) * (method == "mtp"),
         kv_cache_dtype=shared.kv_cache_dtype or choice(flags, "kv_cache_config.dtype"),
         overrides=overrides(flags, "model_kwargs"),
     )

@@ -23,6 +23,7 @@ def read_serving(flags: Mapping[str, Any]) -> Serving:
         dp=count(flags, "dp_size") or 1,
         spread=EXPERTS,
         draft_tokens=None if irregular else drafts or (None if method else 0),
+        mtp_passes=(drafts or 0) * method.endswith("mtp"),
         state_dtype=choice(flags, "mamba_ssm_cache_dtype"),
         overrides=overrides(flags, "hf_overrides"),
     )
