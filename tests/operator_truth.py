@@ -46,7 +46,7 @@ OUTSIDE = "outside the layers"  # nsyspipe's `preparation` and `sampling`
 SPANS = {
     r"module .*(layernorm|_norm|\.norm)$|::\w*qknorm": "norm",
     r"module .*\.act_fn$": "activation",
-    r"module .*\.(gate|topk|shared_expert_gate)$|_moe_C::.*topk": "router",
+    r"module .*\.(gate|topk|shared_expert_gate)$|_moe_C::.*topk|aten::topk": "router",
     r"module .*\.experts$|vllm::moe_forward|fused_experts": "experts",
     r"module .*\.indexer$|sparse_attn_indexer": "indexer",
     r"module .*\.linear_attn$|gdn_attention": "linear_attention",
@@ -76,6 +76,8 @@ def true_role(op, spans, roles_by_shape):
                 return min(roles)
         if re.fullmatch(r"module .*layers.*(_proj|_mqa_|_with_mqa|\.wq_b|\.wk|_proj_\w+)", name):
             return role_of_module(name)
+        if name.startswith("vllm::moe_forward") and op["name"].startswith("triton_"):
+            return None
         if role := next((role for pattern, role in SPANS.items() if re.search(pattern, name)), None):
             return role
     compiled = op["name"].startswith("triton_") or (spans and spans[0]["name"].startswith(op["name"]))

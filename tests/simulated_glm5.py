@@ -71,7 +71,7 @@ PARTS = {
     "store": [Kernel("indexer", "attention", "fused_store_indexer_cache", 0.1)],
     "score": [
         Kernel("indexer", "attention", "void deep_gemm::sm120_fp8_paged_mqa_logits<32u, 128u>()", 0.2),
-        Kernel("indexer", "attention", "topk_transform_kernel", 0.1),
+        Kernel("indexer", "attention", "topk_main_kernel", 0.1),
     ],
     "router": [_product("router", 3.1), Kernel("router", "moe", "deepseek_v3_topk_kernel", 0.04)],
     "experts": [

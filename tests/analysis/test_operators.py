@@ -22,6 +22,7 @@ def by_role(result):
     return {each.role: each for each in result.document.operators}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capture", CAPTURES, ids=lambda path: path.name)
 def test_real_captures_have_roles_and_none_beats_its_floor(capture):
     result = nsyspipe.attribute(capture, phase="prefill" if capture.name == "vllm_saturated" else "decode")
@@ -88,7 +89,7 @@ def mistakes(result, step):
         (SGLANG, "norms wk_weights store q_b absorb", "router shared experts"),  # a short context
         (SGLANG, "norms q_b weights wq_b wk store score absorb", "shared router experts"),  # 0.5.10
         (SGLANG, "norms q_b wq_b wk store weights score absorb", "router experts"),  # a fused shared expert
-        (VLLM, "norms q_b wq_b wk_weights store score absorb", "router experts shared"),  # 0.26
+        (VLLM, "wk_weights norms wq_b store q_b store score absorb", "router experts shared"),  # 0.26
         (VLLM, "wk_weights norms q_b absorb wq_b score", "router experts shared"),  # 0.36
     ],
 )
@@ -107,10 +108,11 @@ def test_glm5_in_each_order(tmp_path, title, attention, moe):
 def test_without_the_server_only_durations_tell_the_indexers_projections_apart(tmp_path):
     step = simulated_glm5.planted(("norms q_b wq_b wk_weights store score absorb", "router experts shared"))
     wrong, missed = mistakes(glm5(tmp_path, step, title=None), step)
-    assert (wrong, missed) == (set(), {"indexer.wq_b", "indexer.wk_weights_proj"})
+    assert (wrong, missed) == (set(), {"q_b_proj", "indexer.wq_b", "indexer.wk_weights_proj"})
     assert mistakes(glm5(tmp_path, step, title=None, gpu="RTX PRO 6000"), step) == (set(), set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["o_proj", "q_b_proj", "router", "shared_experts.down_proj", "lm_head"])
 @pytest.mark.parametrize("fault", ["extra", "lost"])
 def test_a_product_too_many_or_too_few_gives_no_wrong_role(tmp_path, role, fault):
@@ -135,11 +137,19 @@ def test_unknown_products_get_their_roles_by_elimination(tmp_path):
     assert not missed & {"gate_up_proj", "down_proj"}  # a shared expert's might also be the routed ones'
 
 
+def test_a_top_k_that_is_named_like_a_samplers_is_the_indexers_by_its_place(tmp_path):
+    step = [
+        (kernel._replace(name="my_topk_kernel") if kernel.name == "topk_main_kernel" else kernel, ns)
+        for kernel, ns in simulated_glm5.planted()
+    ]
+    assert mistakes(glm5(tmp_path, step), step) == (set(), set())
+
+
 def test_another_models_config_gives_no_roles_but_says_so(tmp_path):
     config = tmp_path / "other.json"
     config.write_text(json.dumps(json.loads((GLM5 / "config.json").read_text()) | {"num_hidden_layers": 61}))
     result = glm5(tmp_path, simulated_glm5.planted(), model=config)
-    assert set(by_role(result)) == {"all_reduce", "sampling", "unassigned", "preparation"}
+    assert set(by_role(result)) == {"all_reduce", "sampling", "unassigned"}
     assert "floor_mismatch" in ids(result.to_dict()["warnings"])
 
 

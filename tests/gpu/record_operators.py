@@ -13,12 +13,13 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from tests.gpu.servers import MODELS, SGLang, Vllm
 from tests.gpu.servers.client import stream
 
-START_SECONDS = 210
+START_SECONDS = 400  # SGLang compiles about ten kernels for GLM-5, one after another
 _FEW = {"num_hidden_layers": 5, "vocab_size": 32000}
 _GLM5 = json.loads((Path(__file__).parents[2] / "traces/models/glm-5-nvfp4/config.json").read_text())
 _MOE = MODELS["qwen3_moe"] | _FEW
@@ -130,18 +131,15 @@ def order(server, label, mode, skip, steps):
 def record(server):
     # Up to 2,048 tokens, SGLang's graphs leave the indexer's scoring out.
     prompts = {4: 2100 if "glm5" in server.name else 512, 1: 512}
-    ask(server, 4, prompts[4], 8)  # compiles the kernels
-    for mode in ("graph", "eager"):
+    with suppress(TimeoutError):  # it compiles the kernels
+        ask(server, 4, prompts[4], 8)
+    for mode in ("graph", *["as_captured"] * isinstance(server, SGLang), "eager"):
         for batch in (4, 1):
             order(server, f"{mode}_{batch}", mode, 20, 10)
             ask(server, batch, prompts[batch], 42)
-    order(server, "prefill", "eager", 2, 6)
-    for _ in range(12):
+    order(server, "prefill", "eager", 2, 18)  # vLLM's runner is called three times for each
+    for _ in range(24):
         ask(server, 1, 512, 1)
-    if isinstance(server, SGLang):
-        for batch in (4, 1):
-            order(server, f"as_captured_{batch}", "as_captured", 20, 10)
-            ask(server, batch, prompts[batch], 42)
 
 
 def hand_in(server, out):

@@ -111,15 +111,24 @@ def _in_attention(variant: Variant, done: list[Slot], ready: list[Slot]) -> Extr
     if 0 < sum(indexes(done)) < sum(indexes(variant.slots)):
         role = "indexer" if all(indexes(ready)) else None
     extras = dict.fromkeys((*kinds, Kind.MINOR), (0, role))
-    # The indexer's own kernels follow its keys or its queries at once. That tells orders apart.
-    has_keys = any(slot.name.startswith("indexer.wk") for slot in done)
-    is_chain = len(variant.before) < len(variant.slots)
-    follows = done[-1].name.startswith("indexer") and done[-1].name != "indexer.weights_proj"
-    if not is_chain or (has_keys and follows):
-        extras[Kind.INDEXING] = (0, "indexer")
+    if any(indexes(variant.slots)):
+        extras[Kind.INDEXING] = (_indexing_cost(variant, done, ready), "indexer")
     if any(slot.name == "indexer" for slot in done):  # a long prefill is scored in chunks
         extras[Kind.SCORING] = (0, "indexer")
+    if done[-1].name == "indexer":  # its top-k may be named like a sampler's or a router's
+        extras |= dict.fromkeys((Kind.SAMPLING, Kind.ROUTING), (0, "indexer"))
     return extras | {Kind.NORM: (0, "norm")}
+
+
+def _indexing_cost(variant: Variant, done: list[Slot], ready: list[Slot]) -> int:
+    """The indexer's own kernels need its keys, and run next to its other work. That tells orders apart."""
+    if not any(slot.name.startswith("indexer.wk") for slot in done):
+        return FAULT
+    if len(variant.before) >= len(variant.slots):  # in any order, so the last slot is not known
+        return 0
+    last = done[-1].name
+    is_near = last.startswith("indexer") or ready[0].name == "indexer"
+    return 0 if is_near and last != "indexer.weights_proj" else HINT
 
 
 def _in_mlp(done: list[Slot], ready: list[Slot]) -> Extras:
@@ -132,6 +141,8 @@ def _in_mlp(done: list[Slot], ready: list[Slot]) -> Extras:
         extras[Kind.ACTIVATION] = (0, "activation")
     if "router" in names:
         extras[Kind.ROUTING] = (0, "experts" if "experts" in names else "router")
+    if names[-1] == "router":
+        extras[Kind.SAMPLING] = (HINT, "router")
     if "experts" in names:
         extras[Kind.EXPERTS] = (0, "experts")
     if names[-1] == "experts":

@@ -120,7 +120,10 @@ def find_roles(ops: pl.DataFrame, steps: pl.DataFrame, program: Program) -> Role
     def named(role: str) -> pl.Expr:
         return pl.lit(role, program.roles)
 
-    sampling = pl.when(LINE == "sampling").then(named("sampling"))
+    picking = [each for each in ("indexer", "router") if each in program.roles.categories]
+    sampling = pl.when((LINE == "sampling") & ~pl.lit(role).is_in(picking).fill_null(False)).then(
+        named("sampling")
+    )
     around = (
         pl.when(PART.is_in(["sampling", "delivery"]))
         .then(named("sampling"))
@@ -143,7 +146,7 @@ def _read_alignment(
     passes = _passes([label.block for _, label in aligned])
     start, numbers = max(passes, key=lambda each: each[1][-1], default=(0, [-1]))
     if not (0 <= numbers[-1] < program.layers if program.in_stages else numbers[-1] + 1 == program.layers):
-        return roles, layers, calls
+        return [UNASSIGNED] * len(signs), layers, calls
     span = slice(start, start + len(numbers))
     roles[span] = [role for role, _ in aligned[span]]
     roles = _with_helpers(signs, roles)
@@ -183,7 +186,8 @@ def _with_helpers(signs: Sequence[Sign], agreed: Sequence[str | None]) -> list[s
         served = None
         for index in range(len(signs))[::-direction]:
             sign = signs[index]
-            if sign.serves == direction and served and roles[index] != "indexer":
+            # The indexer quantises its queries and keys for itself, whatever product comes next.
+            if sign.serves == direction and served and (direction, roles[index]) != (1, "indexer"):
                 roles[index] = served
             elif sign.kind in PRODUCTS or (sign.kind == Kind.UNKNOWN and roles[index]):
                 served = roles[index]

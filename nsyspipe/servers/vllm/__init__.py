@@ -32,7 +32,8 @@ class Vllm(ServerType):
     projection_orders = (
         "in_proj_qkvz in_proj_ba",
         "kv_a_proj_with_mqa q_proj kv_b_proj",
-        # 0.26, and 0.36.
+        # 0.26 as torch.compile arranges it, 0.26 as it is written, and 0.36.
+        "fused_qkv_a_proj_with_mqa indexer.wk_weights_proj indexer.wq_b q_b_proj indexer kv_b_proj",
         "fused_qkv_a_proj_with_mqa q_b_proj indexer.wq_b indexer.wk_weights_proj indexer kv_b_proj",
         "fused_qkv_a_proj_with_mqa indexer.wk_weights_proj q_b_proj kv_b_proj indexer.wq_b indexer",
     )
