@@ -118,13 +118,14 @@ class Window:
         """What takes a rank's times to the clock of those with which it shares collectives."""
         return self._peers[index].shift_ns
 
-    def events(self, index: int) -> RankEvents:
-        """`index` is a position among the result's ranks."""
-        if index not in self._events:
-            rank, peers = self._trace.ranks[index], self._peers[index]
-            found = examine(rank, peers, self._setting)
-            self._events[index] = _events(self._trace, rank, found, self.accounts[index], peers.shift_ns)
-        return self._events[index]
+    def events(self, index: int, *, keep: bool = True) -> RankEvents:
+        """`index` is a position among the result's ranks. `keep` the large frames only to reuse them."""
+        if index in self._events:
+            return self._events[index]
+        rank, peers = self._trace.ranks[index], self._peers[index]
+        found = examine(rank, peers, self._setting)
+        events = _events(self._trace, rank, found, self.accounts[index], peers.shift_ns)
+        return self._events.setdefault(index, events) if keep else events
 
     def timeline(self, step: int | str | None = None) -> Timeline:
         """On all ranks that can be read on the leader's clock. By default the typical step, or without

@@ -1,4 +1,5 @@
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -109,6 +110,7 @@ def attribute(
         if html:
             from nsyspipe.report.html import attribution_page
 
+            logging.getLogger(__name__).info("Writing %s", html.name)
             write_text(html, attribution_page(result.document, result.window))
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))

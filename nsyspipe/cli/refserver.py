@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,6 +8,13 @@ from nsyspipe.cli import units
 from nsyspipe.refserver.settings import Device, Fault, Settings
 
 app = typer.Typer()
+
+
+def _sleep_ms(typed: str | float) -> float:
+    ms = 0.0 if re.fullmatch(r"[0.]*0[0.]*(ms)?", str(typed)) else units.ms(typed)
+    if ms > 60_000:
+        raise typer.BadParameter(f"{typed} is over a minute.")
+    return ms
 
 
 @app.command()
@@ -29,7 +37,9 @@ def refserver(
             metavar="N", parser=units.count, help="Cache that a replica's requests reserve their tokens in."
         ),
     ] = None,
-    step_ms: Annotated[float, typer.Option(min=0, max=60000, help="The sleep of --device none.")] = 5.0,
+    step_ms: Annotated[
+        float, typer.Option(metavar="MS", parser=_sleep_ms, help="The sleep of --device none.")
+    ] = 5.0,
     api_key: Annotated[str | None, typer.Option(help="Key that requests must carry.")] = None,
     admin_api_key: Annotated[
         str | None, typer.Option(help="Key for the pause and profile routes, which are locked without it.")

@@ -1,6 +1,6 @@
 """The data behind the page's timeline: the steps, their events, and what each click marks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import polars as pl
@@ -22,14 +22,8 @@ _NS, _STEP, _ACTIVITY = pl.col("ns"), pl.col("step"), pl.col("activity")
 
 def explorer(result: Attribution, window: Window) -> dict[str, Any]:
     """templates/explorer.js reads this."""
-    ranks = {rank.rank: window.events(index) for index, rank in enumerate(result.ranks)}
-    moving_data = window.names.filter("moves_data")["name"]
-    activities, events = _numbered({rank: events_of(own, moving_data) for rank, own in ranks.items()})
-    activities = activities.join(_means(result, ranks, events), on="activity", how="left").fill_null(0)
-
-    steps = _steps(window, ranks[window.leader])
-    events = {rank: _in_steps(events[rank], steps) for rank in window.ranks_on_one_clock}
-    loads = pl.concat(own.group_by("step", "activity").agg(_NS.sum(), pl.len()) for own in events.values())
+    steps = _steps(window, window.events([rank.rank for rank in result.ranks].index(window.leader)))
+    activities, events, loads = _read_ranks(result, window, steps)
     typical = window.typical if window.typical is not None else steps["step"][0]
     clicks = {key: _click(mark, activities, steps, loads, typical) for key, mark in marks(result).items()}
     first = result.step.number if result.step else typical
@@ -51,29 +45,36 @@ def explorer(result: Attribution, window: Window) -> dict[str, Any]:
     }
 
 
-def _numbered(events: Mapping[int, pl.DataFrame]) -> tuple[pl.DataFrame, dict[int, pl.DataFrame]]:
-    """The commonest activities get the shortest numbers."""
-    counts = pl.concat(own.group_by(ACTIVITY).len() for own in events.values()).group_by(ACTIVITY).sum()
-    activities = counts.sort("len", *ACTIVITY, descending=True).drop("len").with_row_index("activity")
-    columns = ("activity", "source", "step", "stream", "start_ns", "end_ns", "ns")
-    return activities, {
-        rank: own.join(activities, on=ACTIVITY, nulls_equal=True).select(columns)
-        for rank, own in events.items()
-    }
+def _read_ranks(
+    result: Attribution, window: Window, steps: pl.DataFrame
+) -> tuple[pl.DataFrame, dict[int, pl.DataFrame], pl.DataFrame]:
+    """One rank at a time, which bounds the memory. Returns the numbered activities with their means, the
+    events of each rank that is drawn, and their `ns` and `len` by `step` and `activity`.
+    """
+    moving_data = window.names.filter("moves_data")["name"]
+    known: list[pl.DataFrame] = []
+    means: list[pl.DataFrame] = []
+    events, loads = {}, []
+    for index, rank in enumerate(result.ranks):
+        read = window.events(index, keep=False)
+        own = events_of(read, moving_data)
+        known.append(own.group_by(ACTIVITY).len().sort("len", *ACTIVITY, descending=True).drop("len"))
+        activities = pl.concat(known).unique(maintain_order=True).with_row_index("activity")
+        own = own.join(activities, on=ACTIVITY, nulls_equal=True)
+        means += _means(own, read.steps.filter(kind=result.phase)["step"], result)
+        if rank.rank in window.ranks_on_one_clock:
+            loads.append(_in_steps(own, steps).group_by("step", "activity").agg(_NS.sum(), pl.len()))
+            events[rank.rank] = own.select("activity", "source", "stream", START, END)
+    over_ranks = pl.concat(means).group_by("activity").agg(pl.col("ms", "calls").sum() / len(means))
+    return activities.join(over_ranks, on="activity", how="left").fill_null(0), events, pl.concat(loads)
 
 
-def _means(
-    result: Attribution, ranks: Mapping[int, RankEvents], events: Mapping[int, pl.DataFrame]
-) -> pl.DataFrame:
-    """Each activity's `ms` and `calls` as the ledger counts them: for a step and a rank."""
-    means = []
-    for rank, own in events.items():
-        counted = ranks[rank].steps.filter(kind=result.phase)["step"]
-        if counted.len() or not result.step_count:
-            chosen = own.filter(_STEP.is_in(counted.implode())) if result.step_count else own
-            sums = chosen.group_by("activity").agg(ms=_NS.sum() / NS_PER_MS, calls=pl.len())
-            means.append(sums.with_columns(pl.col("ms", "calls") / max(1, counted.len())))
-    return pl.concat(means).group_by("activity").agg(pl.col("ms", "calls").sum() / len(means))
+def _means(events: pl.DataFrame, counted: pl.Series, result: Attribution) -> Iterator[pl.DataFrame]:
+    """Each activity's `ms` and `calls` as the ledger counts them, which leaves out a rank without steps."""
+    if counted.len() or not result.step_count:
+        chosen = events.filter(_STEP.is_in(counted.implode())) if result.step_count else events
+        sums = chosen.group_by("activity").agg(ms=_NS.sum() / NS_PER_MS, calls=pl.len())
+        yield sums.with_columns(pl.col("ms", "calls") / max(1, counted.len()))
 
 
 def _steps(window: Window, leader: RankEvents) -> pl.DataFrame:

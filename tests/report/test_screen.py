@@ -1,4 +1,4 @@
-"""The default output: one screen, in any terminal."""
+"""The default output: one screen, in any terminal. NSYSPIPE_MORE_TRACES may list further folders to try."""
 
 import fcntl
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import termios
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -24,10 +25,11 @@ from tests.samples import TRACES
 from tests.simulated_glm5 import simulate
 
 CAPTURE = TRACES / "servers" / "sglang_no_overlap"
+FOLDERS = [TRACES / name for name in ("servers", "captured", "architectures")]
+FOLDERS += map(Path, filter(None, os.environ.get("NSYSPIPE_MORE_TRACES", "").split(os.pathsep)))
 RECORDINGS = [
-    *TRACES.glob("*.xz"),
-    *TRACES.glob("*.gz"),
-    *(path for folder in ("servers", "captured", "architectures") for path in (TRACES / folder).iterdir()),
+    *(path for folder in (TRACES, *FOLDERS) for path in folder.glob("*.[xg]z")),
+    *(manifest.parent for folder in FOLDERS for manifest in folder.glob("*/manifest.json")),
 ]
 STYLE = r"\x1b\[[\d;]*m"
 
