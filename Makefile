@@ -12,6 +12,7 @@ BIN := $(VENV)/bin
 NSYSPIPE := $(BIN)/nsyspipe
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 INSTALLED := $(VENV)/.installed
+RUNNABLE := $(VENV)/.runnable
 # The variable's value as one word for the shell, or an error that shows how to set it.
 need = $(if $($1),'$(subst ','\'',$($1))',$(error set $1, as in: make $@ $1=$2))
 option = $(if $($2),$1 $(call need,$2))
@@ -27,11 +28,17 @@ help: ## list the targets; ARGS adds flags to any command
 $(INSTALLED): pyproject.toml hatch_build.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	@touch $@ $(RUNNABLE)
+
+# Without the extras, which are most of the download.
+$(RUNNABLE): pyproject.toml hatch_build.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
 setup: $(INSTALLED) ## install into .venv
 
-demo: setup ## attribute a capture of a real SGLang; needs no GPU
+demo: $(RUNNABLE) ## attribute a capture of a real SGLang; needs no GPU
 	@$(NSYSPIPE) demo
 
 test: setup ## run the quick tests
