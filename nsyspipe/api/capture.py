@@ -1,5 +1,6 @@
 """A whole capture: take it where the server runs, and prove it here by analysing it."""
 
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,6 @@ from nsyspipe.capture.take import EXPORT_NAME, TakeFailed, Taken, take
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.result import Attribution
 from nsyspipe.trace.manifest import Manifest
-from nsyspipe.trace.sources import find_sources
 
 SAVED = "saved in {}. It holds keys and environments: share it through `nsyspipe scrub`."
 
@@ -59,6 +59,8 @@ def sweep(points: Sequence[Request], take: Callable[[Request, Progress], Taken] 
 
 def _capture(request: Request, take: Callable[[Request, Progress], Taken], progress: Progress) -> Attribution:
     folder = request.folder
+    # Once polars is loaded, as after a sweep's first point, a read that Ctrl-C interrupts would go on.
+    signal.siginterrupt(signal.SIGINT, True)
     try:
         taken = take(request, progress)
         return _analyse(folder, taken, progress)
@@ -70,6 +72,8 @@ def _capture(request: Request, take: Callable[[Request, Progress], Taken], progr
 
 
 def _analyse(folder: Path, taken: Taken, progress: Progress) -> Attribution:
+    from nsyspipe.trace.sources import find_sources
+
     progress.stage("analysing")
     result = None
     try:

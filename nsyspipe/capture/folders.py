@@ -4,9 +4,10 @@ import hashlib
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from nsyspipe.capture.processes import Process
@@ -70,8 +71,10 @@ def only_capture_of(pid: int) -> AbstractContextManager[socket.socket]:
     )
 
 
-def only_capture_into(folder: Path) -> AbstractContextManager[socket.socket]:
+def only_capture_into(folder: Path) -> AbstractContextManager[object]:
     """A folder stays empty until the window ends, so a second capture would find nothing wrong with it."""
+    if sys.platform != "linux":  # a Mac that captures with --host has no such locks
+        return nullcontext()
     digest = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()
     return _lock(f"folder.{digest}", f"another capture is writing to {folder}. Give --output a new folder.")
 

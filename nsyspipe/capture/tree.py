@@ -17,6 +17,8 @@ CHILD_COMMAND = re.compile(
 RANK_LAUNCHER = re.compile(r"(^|[/ ])(torchrun|torch\.distributed\.run|mpirun|mpiexec|prterun)( |$)")
 # These start a server's processes, and are no part of it.
 HOST_COMMAND = re.compile(r"(\S*/)?(nsys(-launcher)?|raylet)( |$)")
+# A server that is pid 1 of its container adopts nsys's agent, which has a TCP port, and our session.
+ORPHAN_OF_OURS = re.compile(r"nsys (--start-agent|launch --session-new=attached-\d)")
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
 
 
@@ -64,6 +66,8 @@ class Families:
 
     def members(self, root: Process) -> list[Process]:
         below = descendants(root)
+        adopted = {each for p in below if ORPHAN_OF_OURS.search(p.command) for each in descendants(p)}
+        below = [process for process in below if process not in adopted or process == root]
         actors = [actor for actor, driver in self._drivers.items() if driver in below]
         return list(dict.fromkeys([*below, *(each for actor in actors for each in descendants(actor))]))
 

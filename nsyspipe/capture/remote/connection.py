@@ -167,11 +167,13 @@ class Connection:
     def close(self, seconds: float = CLOSE_SECONDS) -> None:
         """The recorder tidies up when its input ends, whether or not we wait for that."""
         _in_background(self._close_input)  # it waits for a write that a dead line holds up
-        try:
+        with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        self._process.terminate()  # at a password prompt, ssh then turns the terminal's echo on again
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        self._process.wait()
         self._relaying.join(0.5)  # a shared ssh connection can keep standard error open
 
     def _close_input(self) -> None:

@@ -45,6 +45,13 @@ class Place:
         parts = (self.container and f"container {self.container}", self.pod and f"pod {self.pod}", self.host)
         return " on ".join(filter(None, parts))
 
+    def among(self, places: Sequence["Place"]) -> str:
+        """Just enough to tell it from the other nodes."""
+        for part in ("host", "pod", "container"):
+            if len({getattr(place, part) for place in places}) == len(places):
+                return str(getattr(self, part))
+        return str(self)
+
     def command(self, code: str) -> list[str]:
         pythons = [named] if (named := os.environ.get(PYTHON_VARIABLE)) else PYTHONS
         command = ["sh", "-c", START_PYTHON, "nsyspipe", code, *pythons]

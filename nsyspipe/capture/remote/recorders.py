@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nsyspipe.capture.folders import hand_to_sudo_user, make_private, require_unused
+from nsyspipe.capture.folders import hand_to_sudo_user, make_private, only_capture_into, require_unused
 from nsyspipe.capture.preflight.checks import Check
 from nsyspipe.capture.remote.channel import Message
 from nsyspipe.capture.remote.connection import NSYS_VARIABLE, Connection
@@ -55,16 +55,17 @@ class Recorders:
     def take(self, request: Request, progress: Progress) -> Taken:
         if request.via_torch and len(self._places) > 1:
             raise NsyspipeError("--via torch records one node. Leave it out, or name only the first node.")
-        require_unused(request.folder)
         orders = []
         for index, pid in enumerate(self._pids):
             fields = asdict(replace(request, url=None) if index else request) | {"pid": pid}
             del fields["folder"]
             orders.append({"request": fields})
-        try:
-            outcomes = self._run("take", orders, progress, request.folder, request.sampling)
-        finally:
-            hand_to_sudo_user(request.folder)
+        with only_capture_into(request.folder):
+            require_unused(request.folder)
+            try:
+                outcomes = self._run("take", orders, progress, request.folder, request.sampling)
+            finally:
+                hand_to_sudo_user(request.folder)
         taken = [Taken(**outcome.value) for outcome in outcomes]
         unwell = [each for each in taken if not each.well]
         return replace((unwell or taken)[0], ranks_are_certain=all(each.ranks_are_certain for each in taken))
@@ -74,7 +75,9 @@ class Recorders:
         outcomes = self._run("doctor", orders, Progress())
         return [
             Check(
-                f"{check['name']} on {connection.place}" if len(outcomes) > 1 else check["name"],
+                f"{check['name']} on {connection.place.among(self._places)}"
+                if len(outcomes) > 1
+                else check["name"],
                 check["status"],
                 connection.in_our_terms(check["text"], None),
             )
@@ -101,7 +104,7 @@ class Recorders:
             try:
                 connection.start(sampling)
             except BaseException:
-                connection.close(seconds=0.5)
+                connection.close(seconds=0)
                 raise
             self._connections.append(connection)
         environment = {there: os.environ[here] for here, there in PASSED_ON.items() if here in os.environ}
@@ -142,7 +145,7 @@ class _Job:
                         f"The recorder on {connection.place} stops by itself. If it had recorded anything, "
                         f"that stays in {connection.far_folder} there."
                     )
-                    connection.close(seconds=0.5)
+                    connection.close(seconds=0)
             raise
         return self._all_or_failure()
 
@@ -188,7 +191,8 @@ class _Job:
             self._for_main.put(partial(self._outcomes.__setitem__, index, outcome))
 
     def _about(self, indexes: list[int], text: str) -> str:
-        names = ", ".join(str(self._connections[index].place) for index in indexes)
+        places = [connection.place for connection in self._connections]
+        names = ", ".join(places[index].among(places) for index in indexes)
         return text if len(self._connections) == 1 else f"{names}: {text}"
 
     def _answer(self, index: int, message: Message) -> None:

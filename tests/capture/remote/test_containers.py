@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -92,6 +93,12 @@ def test_podman_behind_ssh(there, sshd, tmp_path):
             (sshd / "bin" / engine).chmod(0o755)
         flags = ("--host", "box", "--yes", "--json")
         assert_captured(there.capture(pid, tmp_path / "out", *flags, "--container", "llm"), tmp_path / "out")
+        # The server is pid 1 there, and has adopted the session's processes.
+        code = "from nsyspipe.capture.tree import find_tree; print(find_tree(1).processes)"
+        tree = subprocess.check_output(
+            ["podman", "exec", f"-w={Path.cwd()}", "llm", sys.executable, "-c", code], text=True
+        )
+        assert "scheduler_TP1" in tree and not re.search("--start-agent|placeholder|tail", tree)
         absent = there.capture(pid, tmp_path / "none", *flags, "--container", "podman:other")
     assert (absent.returncode, "no running container podman:other" in absent.stderr) == (2, True)
 
@@ -126,6 +133,22 @@ def test_a_container_that_forbids_ptrace_names_the_flag_that_cures_it(there, tmp
         assert "--privileged" in refused.stderr
         assert "--cap-add SYS_PTRACE" in refused.stderr, refused.stderr
         assert_captured(there.capture(pid, tmp_path / "out", *flags, "--privileged"), tmp_path / "out")
+
+
+def test_a_container_whose_user_has_no_home_and_whose_files_are_read_only(rig, tmp_path):
+    need("podman", "runc", "/usr/bin/python3")
+    flags = ["-d", "--name=llm", "--network=none", "--read-only", "--user=4321", "--env=HOME=/none"]
+    if subprocess.run(
+        ["podman", "run", *flags, "--rootfs", "/:O", "sleep", "99"], capture_output=True
+    ).returncode:
+        pytest.skip("podman cannot run a container here")
+    try:
+        ran = rig.run(
+            "doctor", "--container=podman:llm", "--json", env={"NSYSPIPE_REMOTE_PYTHON": "/usr/bin/python3"}
+        )
+    finally:
+        subprocess.run(["podman", "rm", "-f", "-t", "0", "llm"], capture_output=True)
+    assert {check["name"]: check["status"] for check in json.loads(ran.stdout)["checks"]}["compiler"] == "ok"
 
 
 def test_lxc(there, tmp_path):

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import pytest
 
 from nsyspipe.capture.attach import agent
+from nsyspipe.trace.load import load
 from tests.capture.conftest import _rig
 from tests.capture.rig import STEP_NS, Rig, manifest_of, outside_client
 from tests.capture.scripted import program
@@ -35,9 +36,18 @@ ranks = [
     for n in (2, 3)
 ]
 """
-SKEWED_PYTHON = f"""#!/bin/sh
-[ "$1" = -I ] || exec {{python}} "$@"
-exec {{python}} -I -c "import time; now = time.time_ns; time.time_ns = lambda: now() + {AHEAD_NS}; $3"
+# Runs before the recorder. Tests share their cores, so the sampler is also made to take any load.
+PYTHON = """#!/bin/sh
+[ "$1" = -I ] || exec {python} "$@"
+exec {python} -I -c "
+import os, sys, time
+now, affinity = time.time_ns, os.sched_getaffinity
+def any_load(pid):
+    sampler = sys.modules['nsyspipe.capture.sampler']
+    vars(sampler).update(CORES_A_SAMPLER=-1000, MAX_QUEUED_SHARE=1000, MIN_RATE_SHARE=0)
+    return affinity(pid)
+time.time_ns, os.sched_getaffinity = lambda: now() + {ahead_ns}, any_load
+$3"
 """
 SKEWED_NSYS = f"""#!/bin/sh
 [ "$1" = export ] || exec {{nsys}} "$@"
@@ -78,7 +88,8 @@ def cluster(nsys, sshd, bare_python, tmp_path):
         two.plant_kernels(ranks)
         scripts = {
             "first/nsys": f'#!/bin/sh\nexec {one.nsys} "$@"\n',
-            "second/python3": SKEWED_PYTHON.format(python=bare_python),
+            "first/python3": PYTHON.format(python=bare_python, ahead_ns=0),
+            "second/python3": PYTHON.format(python=bare_python, ahead_ns=AHEAD_NS),
             "second/nsys": SKEWED_NSYS.format(nsys=two.nsys, python=sys.executable),
         }
         for name, text in scripts.items():
@@ -113,6 +124,16 @@ def test_the_windows_cover_the_same_time_with_our_load_and_with_others(cluster, 
     with outside_client(cluster.server):
         assert_one_recording(cluster.capture(tmp_path / "busy", "--json", "--no-load"), tmp_path / "busy")
     assert not (tmp_path / "met").exists()
+
+
+def test_the_py_spy_that_is_sent_samples_the_ranks_of_both_nodes(cluster, tmp_path):
+    result = cluster.rigs[0].run(
+        "capture", "--pid", cluster.second_pid, *cluster.flags, "-o", tmp_path / "out"
+    )
+    assert result.returncode == 0, result.stderr
+    trace, manifest = load([tmp_path / "out"])
+    sampled = {each.rank: each.step_ms for each in trace.samples}
+    assert sampled == dict.fromkeys(range(4), manifest.measured_ms), result.stderr
 
 
 def test_a_node_that_fails_its_checks_keeps_all_untouched(cluster, tmp_path):

@@ -6,6 +6,8 @@ import pty
 import re
 import signal
 import subprocess
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -68,6 +70,32 @@ def test_a_plain_server_is_attached_after_a_question_on_the_users_terminal(rig, 
     assert {path.stat().st_mode & 0o777 for path in (tmp_path / "out").iterdir()} == {0o600}
     assert (sshd / "log").read_text().count("Accepted") == logins + 1
     assert list((sshd / "tmp").glob("nsyspipe*")) == []
+
+
+def test_ctrl_c_at_the_question_touches_nothing(rig, sshd, tmp_path, ptrace):
+    """With polars loaded, whose handler of Ctrl-C restarts a read."""
+    program = "import polars, sys; from nsyspipe.cli import main; sys.exit(main())"
+    command = ["env", "--default-signal=INT", sys.executable, "-c", program, "capture", *BOX]
+    command += ["-o", tmp_path / "out"]
+    ours, theirs = pty.openpty()
+    options = {"stdin": theirs, "stderr": theirs, "env": rig.env | {"NSYSPIPE_REMOTE_NSYS": str(rig.nsys)}}
+    with (
+        refserver(env=rig.env) as server,
+        subprocess.Popen([*command, f"--pid={server.pid}"], **options) as local,
+    ):
+        os.close(theirs)
+        try:
+            shown = b""
+            while b"[y/N]" not in shown:
+                shown += os.read(ours, 1024)
+            time.sleep(0.5)
+            local.send_signal(signal.SIGINT)
+            assert local.wait(30) == 130
+        finally:
+            local.kill()
+            os.close(ours)
+        assert not any(map(agent.status, server.ranks))
+    assert left_in(sshd) == list(tmp_path.iterdir()) == []
 
 
 def test_keys_reach_the_server_and_show_nowhere(rig, tmp_path, monkeypatch):
