@@ -12,6 +12,8 @@ DIRECTIVES_VARIABLE = "NSYS_CONFIG_DIRECTIVES"
 # unloaded under CUDA graphs. So they are given only where they have been tried.
 RESET_EACH_WINDOW = "CuptiFinalizeOnStop=true;CuptiSubscribeOnStart=true"
 RESET_TRIED_WITH = (13, 0)
+# CUPTI takes 2 s to turn its counters for managed memory off, in each stop and while the ranks are held.
+NO_MANAGED_MEMORY = "CUPTIDisableUVMCollection=true"
 MAX_DRIVER_DATA_BYTES = 16 << 20
 
 
@@ -29,11 +31,11 @@ def picked_by(nsys: Path, driver: Version | None) -> Version | None:
     )
 
 
-def workaround(nsys: Path, driver: Version | None) -> dict[str, str]:
-    """The variables for `nsyspipe launch`. An attach needs CUPTI from the start: see agent.c."""
-    if picked_by(nsys, driver) != RESET_TRIED_WITH:
-        return {}
-    return {DIRECTIVES_VARIABLE: ";".join(filter(None, (os.getenv(DIRECTIVES_VARIABLE), RESET_EACH_WINDOW)))}
+def launch_directives(nsys: Path, driver: Version | None) -> dict[str, str]:
+    """The variable for `nsyspipe launch`. An attach needs CUPTI from the start: see agent.c."""
+    reset = RESET_EACH_WINDOW if picked_by(nsys, driver) == RESET_TRIED_WITH else None
+    directives = (os.getenv(DIRECTIVES_VARIABLE), NO_MANAGED_MEMORY, reset)
+    return {DIRECTIVES_VARIABLE: ";".join(filter(None, directives))}
 
 
 def client_of(pid: int) -> Path | None:

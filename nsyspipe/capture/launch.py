@@ -32,7 +32,7 @@ def launch(command: Sequence[str]) -> NoReturn:
     needed = dict(
         variable for server in known_servers().values() for variable in server.launch_variables.items()
     )
-    environment = {**needed, **os.environ, **cupti.workaround(nsys, gpus.cuda)}
+    environment = {**needed, **os.environ, **cupti.launch_directives(nsys, gpus.cuda)}
     try:
         environment |= _preload_agent()
     except NsyspipeError as error:

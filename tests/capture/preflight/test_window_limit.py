@@ -26,7 +26,8 @@ def test_the_cupti_that_suits_the_driver_decides(tmp_path, shipped, driver, can_
     for version in shipped:
         (tmp_path / f"libcupti.so.{version}").touch()
     assert window_limit.can_hang(tmp_path / "nsys", Gpus(cuda=driver)) is can_hang
-    assert bool(cupti.workaround(tmp_path / "nsys", driver)) is reset
+    (directives,) = cupti.launch_directives(tmp_path / "nsys", driver).values()
+    assert (cupti.RESET_EACH_WINDOW in directives) is reset
 
 
 @pytest.mark.parametrize(
