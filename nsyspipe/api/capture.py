@@ -85,6 +85,9 @@ def _analyse(folder: Path, taken: Taken, progress: Progress) -> Attribution:
     except NsyspipeError as error:
         said = f"failed while analysing: {error}\n{_salvage(folder)}\n{taken.health}"
         raise CaptureFailed(said, result) from error
+    except KeyboardInterrupt:
+        progress.say(f"Interrupted while analysing.\n{taken.health}")
+        raise
     return result
 
 
