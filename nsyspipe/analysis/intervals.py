@@ -10,7 +10,9 @@ REACHED = END.cum_max().shift(1)
 
 def position_in(edges: pl.Series, values: pl.Series) -> pl.Series:
     """For each value, the index of the last edge at or before it; null where there is none."""
-    count = pl.lit(edges.rechunk().search_sorted(values, side="right"))
+    count = edges.rechunk().search_sorted(values, side="right")
+    if count.min() != 0:
+        return count - 1  # without nulls, what follows is quicker too
     return pl.select(pl.when(count > 0).then(count - 1)).to_series()
 
 

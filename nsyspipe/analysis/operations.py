@@ -76,7 +76,7 @@ def prepare(rank: Rank, names: pl.DataFrame, waits: pl.DataFrame) -> pl.DataFram
     """
     no_wait = pl.zeros(rank.ops.height, pl.Int64, eager=True)
     ops = rank.ops.rechunk().with_columns(
-        *names.drop("name_id", "name", "kind", *_BY_NAME_ONLY).select(pl.all().gather(rank.ops["name_id"])),
+        *names.drop("name_id", "name", "kind", *_BY_NAME_ONLY)[rank.ops["name_id"].rechunk()],
         wait_ns=no_wait.scatter(waits["op"], waits["wait_ns"]),
         matched=pl.repeat(False, rank.ops.height, eager=True).scatter(waits["op"], waits["matched"]),
         weight=pl.repeat(None, rank.ops.height, dtype=pl.Float32, eager=True).scatter(

@@ -45,8 +45,7 @@ def with_evident_tp(manifest: Manifest, trace: Trace, names: pl.DataFrame, peers
         or any(each.unmatched for each in peers)
     ):
         return manifest
-    ran = names[pl.concat(rank.ops["name_id"].unique() for rank in trace.ranks)]
-    may_meet = ran.select((pl.col("pairwise") | (pl.col("line") == "unexplained")).any()).item()
+    may_meet = names.select((pl.col("pairwise") | (pl.col("line") == "unexplained")).any()).item()
     return manifest if may_meet else replace(manifest, tp=min(sizes))
 
 

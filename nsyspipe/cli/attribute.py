@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,11 @@ from nsyspipe.errors import NsyspipeError
 
 app = typer.Typer()
 
+# Polars reads this when it is imported. With a heap for each thread, what the readers free is of no use to
+# the analysis, and a tenth of a large trace's time goes to faulting in fresh pages.
+_ALLOCATOR = (
+    "narenas:1,dirty_decay_ms:3000,muzzy_decay_ms:0,lg_extent_max_active_fit:20,cache_oblivious:false"
+)
 _FOR_FLOOR = "For the floor, if the manifest does not tell."
 
 
@@ -78,6 +84,7 @@ def attribute(
     ] = None,
 ) -> None:
     """Say where a decode step goes, and what to fix first."""
+    os.environ.setdefault("_RJEM_MALLOC_CONF", _ALLOCATOR)
     from nsyspipe.api.attribute import attribute
     from nsyspipe.report.attribution import sections
     from nsyspipe.report.document import as_markdown

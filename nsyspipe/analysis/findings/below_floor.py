@@ -57,8 +57,9 @@ class BelowFloor(Detector):
     )
 
     def measure(self, times: RankTimes) -> Support:
-        calls = times.ops.group_by("block").agg(pl.col("analysed").sum() / times.steps.height)
-        return Support(details=dict(calls.drop_nulls().rows()))
+        counts = {block: (pl.col("analysed") & (pl.col("block") == block)).sum() for block in _TITLES}
+        calls = times.ops.select(**counts).row(0, named=True)
+        return Support(details={block: count / times.steps.height for block, count in calls.items()})
 
     def find(self, case: Case) -> Iterator[Draft]:
         if not (floor := case.result.floor):

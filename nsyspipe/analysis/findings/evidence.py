@@ -72,7 +72,7 @@ class RankTimes:
         self.all_steps = all_steps
         self.steps = self.all_steps.filter("analysed")
         self.syncs = find_syncs(rank, ops, names)
-        self.weights = self.of_next_op(pl.col("weight"))
+        self.weights = self.of_next_op(pl.col("weight")).cast(pl.Float64)
 
         in_graph_launch = (pl.col("kind") == CallKind.GRAPH_LAUNCH) & bool(ops["in_graph"].any())
         tracing_ns = gaps.time_in(in_graph_launch) * gaps.table["analysed"]
@@ -114,7 +114,9 @@ class RankTimes:
     def idle_support(self, ns: pl.Series, *, with_sites: bool = False) -> Support:
         """From a time for each gap. Its sites are the CUDA calls and NVTX ranges that the host was in."""
         chosen = ns > 0
-        culprits = self.culprits(self._sites(chosen)) if with_sites and chosen.any() else ()
+        if not chosen.any():
+            return Support()
+        culprits = self.culprits(self._sites(chosen)) if with_sites else ()
         critical_ms = self.per_step_ms((ns * self.weights).sum())
         return Support(
             self.per_step_ms(ns.sum()), int(chosen.sum()) / self.steps.height, critical_ms, culprits

@@ -11,7 +11,7 @@ from nsyspipe.analysis.findings.detector import Detector
 from nsyspipe.analysis.findings.evidence import RankTimes, Support
 from nsyspipe.analysis.findings.excess import GPU_LINES, has_busier_experts, main_cause
 from nsyspipe.analysis.findings.wording import BALANCE_EXPERTS
-from nsyspipe.analysis.operations import LINE
+from nsyspipe.analysis.operations import IS_COMM, LINE
 from nsyspipe.analysis.steps.parts import PART
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ class Imbalance(Detector):
 
     def measure(self, times: RankTimes) -> Support:
         """Each line's time on the critical path, and the wait in sends and receives amid the layers."""
+        if not times.ops.select(IS_COMM.any()).item():
+            return Support(details=dict.fromkeys((*GPU_LINES, "all_to_all"), 0.0))
         shares, gaps = times.shares.filter("analysed"), times.gaps.table
         weighted = shares.select("line", ns=pl.col("ns") * times.ops["weight"].gather(shares["op"]))
         totals_ns = dict(weighted.group_by("line").agg(pl.col("ns").sum()).rows())

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -36,6 +37,7 @@ OWN_NAMES = {UNNAMED: NO_NAME, MEMSET: "memset", GRAPH: "CUDA graph"} | {
 }
 
 MAX_THREADS = 8
+SAMPLED_CALLS, COMMON_CALLS = 5000, 3
 LOW_BITS = 1 << 24  # of a global id: the thread; above them the process, and above that the machine
 NO_PROCESS = 0
 _U32 = (1 << 32) - 1
@@ -89,14 +91,14 @@ def _read(export: Export, query: str, unpacked: dict[str, pl.Expr]) -> dict[int,
     if pl.Binary in (batch["start"].dtype, batch["end"].dtype):
         raise NsyspipeError(f"{export.path} is damaged: it has times that are no numbers. Export it again.")
     times = {"start_ns": pl.col("start"), "end_ns": pl.col("end")}
+    processes = batch["owner"] // LOW_BITS
+    # Adding 0 copies the times, so that ADBC's wide batch is freed.
     batch = batch.select(
-        **{name: time.cast(pl.Int64, strict=False) for name, time in times.items()},
-        **unpacked,
-        process=pl.col("owner") // LOW_BITS,
+        **{name: time.cast(pl.Int64, strict=False) + 0 for name, time in times.items()}, **unpacked
     )
-    # This copies, even for one process, and so frees ADBC's wide batch.
-    parts = batch.partition_by("process", as_dict=True, include_key=False)
-    return {process: rows for (process,), rows in parts.items()}
+    if (first := processes[0]) == processes.min() == processes.max():
+        return {first: batch}
+    return {process: batch.filter(processes == process) for process in processes.unique(maintain_order=True)}
 
 
 def _pair(high: str, low: str) -> str:
@@ -131,20 +133,20 @@ def _ops(export: Export, table: str) -> _Table:
         MEMSETS: (str(MEMSET), pl.lit(OpKind.MEMSET)),
         GRAPHS: (str(GRAPH), pl.lit(OpKind.GRAPH)),
     }[table]
-    blocks = "ifnull(gridX * gridY * gridZ, 0)" if export.has(table, "gridX", "gridY", "gridZ") else "0"
+    grid = "ifnull(gridX << 32 | gridY * gridZ, 0)" if export.has(table, "gridX", "gridY", "gridZ") else "0"
     packed = {
         "call": _pair(name, column("correlationId")),
-        "shape": _pair(column("streamId"), blocks),
-        "place": _pair(f"min({column('gridX')}, {MAX_GRID_X})", column("graphNodeId")),
+        "place": _pair(column("streamId"), column("graphNodeId")),
+        "grid": grid,
         "owner": f"{column('globalPid')} | ({column('deviceId', default=_NO_DEVICE)} & {_NO_DEVICE})",
     }
     device = _low("owner").cast(pl.UInt16, wrap_numerical=True)
     unpacked = {
         "name_id": _high("call"),
         "kind": kind.cast(pl.UInt8),
-        "stream": _high("shape"),
-        "blocks": _low("shape"),
-        "grid_x": _high("place").cast(pl.UInt16, wrap_numerical=True),
+        "stream": _high("place"),
+        "blocks": _high("grid") * _low("grid"),
+        "grid_x": _high("grid").clip(upper_bound=MAX_GRID_X).cast(pl.UInt16),
         "node": _low("place"),
         "correlation": _low("call"),
         "device": pl.when(device != _NO_DEVICE).then(device),
@@ -154,14 +156,17 @@ def _ops(export: Export, table: str) -> _Table:
 
 def _calls(export: Export, api: dict[int, str]) -> _Table:
     column = partial(export.column, RUNTIME)
+    failed = "returnValue" if export.has(RUNTIME, "returnValue") else "0"
     # A call that failed launched nothing, so its id is free to say that.
-    correlation = f"iif({column('returnValue')}, {FAILED}, {column('correlationId')})"
+    correlation = f"iif({failed}, {FAILED}, {column('correlationId')})"
     packed = {
         "call": _pair(column("nameId", default=UNNAMED), correlation),
         "owner": f"{column('globalTid')} | 0",
     }
     unpacked = {"name_id": _high("call"), "thread": _BELOW_PROCESS, "correlation": _low("call")}
-    return _Table(export.batch_queries(RUNTIME, packed, calls_that_matter(api)), unpacked)
+    return _Table(
+        export.batch_queries(RUNTIME, packed, calls_that_matter(api, _commonest_calls(export))), unpacked
+    )
 
 
 def api_names(export: Export) -> dict[int, str]:
@@ -170,12 +175,19 @@ def api_names(export: Export) -> dict[int, str]:
     return {name_id: plain_name(name) for name_id, name in strings if re.fullmatch(r"\w+", name)}
 
 
-def calls_that_matter(api: dict[int, str]) -> str:
-    # `case` is quicker than `in`, which searches a tree for every row.
-    wanted = " ".join(
-        f"when {name_id} then 1" for name_id, name in api.items() if call_kind(name) is not None
-    )
-    return f"case nameId when null then 0 {wanted} else end - start >= {LONG_CALL_NS} end"
+def _commonest_calls(export: Export) -> list[int]:
+    sample = f"(select nameId as id from {RUNTIME} where typeof(nameId) = 'integer' limit {SAMPLED_CALLS})"
+    query = f"select id from {sample} group by id order by count(*) desc, id limit {COMMON_CALLS}"
+    return [name_id for (name_id,) in export.database.execute(query)]
+
+
+def calls_that_matter(api: dict[int, str], commonest: Sequence[int] = ()) -> str:
+    """`case` is quicker than `in`, which searches a tree for every row. It tries the `commonest` first."""
+    is_long = f"end - start >= {LONG_CALL_NS}"
+    wanted = [name_id for name_id, name in api.items() if call_kind(name) is not None]
+    cases = dict.fromkeys(commonest, is_long) | dict.fromkeys(wanted, "1")
+    whens = " ".join(f"when {name_id} then {matters}" for name_id, matters in cases.items())
+    return f"case nameId {whens} else {is_long} end" if cases else is_long
 
 
 def ranges_only(export: Export) -> str:
