@@ -7,6 +7,8 @@ from nsyspipe.servers import server_named
 from nsyspipe.servers.generic import has_any
 from nsyspipe.trace.manifest import Manifest
 
+COUNTING_NOISE = 1.15  # in the tokens a step: counters are read apart, and prefills give tokens too
+
 
 @dataclass(frozen=True)
 class Prompts:
@@ -46,6 +48,6 @@ class Known:
             and bool(manifest.batch if manifest.own_load is None else manifest.own_load),
             idle_ranks=frozenset(manifest.idle_ranks),
             decode_node=has_any(flags, server.decode_node),
-            speculates=(manifest.tokens_per_step or 1) > 1
+            speculates=(manifest.tokens_per_step or 1) > COUNTING_NOISE
             or any(name.partition(".")[0] in server.speculation_flags for name in flags if flags[name]),
         )

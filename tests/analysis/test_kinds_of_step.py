@@ -1,6 +1,7 @@
 """Prefill, batches, sweeps, speculation and single steps."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -268,6 +269,41 @@ def test_a_view_that_does_not_exist_is_refused(cli, hovering, flags):
 
 
 # Steps that must not be left out.
+
+
+def test_mixed_steps_that_recur_on_a_shared_card_are_no_speculative_cycle():
+    """The export has 40 graph launches, of which the window cuts one, and four eager passes."""
+    result = nsyspipe.attribute(SERVERS / "vllm_preempted").document
+    assert (result.phase, result.steps.decode, result.steps.prefill, result.layers) == ("decode", 39, 4, 28)
+    assert result.tokens_per_step > 1
+    assert result.speculation is None
+
+
+class SharedCard(Server):
+    def _run(self, op, node, slowdown):
+        turn_ns = self.random.randint(3, 9) * MS * (self.random.random() < 0.003)
+        super()._run(replace(op, ns=op.ns + turn_ns), node, slowdown)
+
+
+@pytest.mark.parametrize(
+    ("launch", "prefill", "every"),
+    [
+        ("graph", "eager", 10),
+        ("graph", "piecewise", 3),
+        ("piecewise", "piecewise", 5),
+        ("eager", "piecewise", 2),
+    ],
+)
+def test_another_process_on_the_card_changes_no_steps_kind(tmp_path, launch, prefill, every):
+    server = SharedCard()
+    for number in range(1, 51):
+        if number % every:
+            step(server, Model(layers=8), launch, batch=2)
+        else:
+            server.launch([Op("_prepare_prefill_inputs_kernel", 2 * US)])
+            step(server, Model(layers=8), prefill, batch=2, prompt=40)
+    result = nsyspipe.attribute(server.write(tmp_path / "t.sqlite")).document
+    assert result.steps.decode == pytest.approx(len(server.durations_ms("decode")), abs=1)
 
 
 def test_decode_steps_that_all_end_in_a_wait_still_count(tmp_path):

@@ -18,7 +18,10 @@ class CommBound(Detector):
     def find(self, case: Case) -> Iterator[Draft]:
         bubble_ms = fmean(support.details["in_comm"] for support in case.supports("pipeline_bubble"))
         ms = min(case.result.ledger["comm"] - bubble_ms, case.step_ms)
-        text, cure = f"Collectives take {ms / case.step_ms:.0%} of the step while nothing else runs.", None
+        share = ms / case.step_ms
+        # A cure saves no more than that share of the measured step.
+        ms = min(ms, share * (case.result.measured_ms or case.step_ms))
+        text, cure = f"Collectives take {share:.0%} of the step while nothing else runs.", None
         if case.shares_gpu:
             text += " Ranks share a GPU and take turns on it, which makes collectives slow."
             cure = "Give each rank a GPU of its own."

@@ -16,7 +16,7 @@ import polars as pl
 
 from nsyspipe.analysis.intervals import position_in
 from nsyspipe.analysis.layers.fold import fold
-from nsyspipe.analysis.operations import COMPUTE_NS, CONTEXT, IS_MATMUL, LINE
+from nsyspipe.analysis.operations import COMPUTE_NS, CONTEXT, IS_MATMUL, LINE, NAME
 from nsyspipe.trace.model import OpKind
 
 TOLERANCE = 1.5  # spacings within this factor of a period belong to it
@@ -113,13 +113,23 @@ class Level:
         )
 
     def longest_graph_ns(self) -> pl.Series:
-        """For each span, the kernels' time in the longest graph that begins in it and is no mere piece."""
+        """For each span, the kernels' time in the longest graph that begins in it and is no mere piece.
+
+        Another process on the card can make a replay far longer, so each has its graph's least time.
+        """
         graphs = (
-            self.ops.select("call", "in_graph", ns=COMPUTE_NS, at=pl.int_range(pl.len(), dtype=pl.Int32))
+            self.ops.select(
+                "call",
+                "in_graph",
+                ns=COMPUTE_NS,
+                at=pl.int_range(pl.len(), dtype=pl.Int32),
+                node=(NAME * 2**32 + pl.col("blocks")).hash(),
+            )
             .filter("in_graph")
             .group_by("call")
-            .agg(pl.col("at").first(), pl.col("ns").sum(), ops=pl.len())
+            .agg(pl.col("at").first(), pl.col("ns", "node").sum(), ops=pl.len())
             .filter(pl.col("ops") > MIN_ONE_LAUNCH * self.period)
+            .with_columns(pl.col("ns").min().over("node"))
         )
         longest = (
             graphs.group_by(span=position_in(self.marks, graphs["at"])).agg(pl.col("ns").max()).drop_nulls()

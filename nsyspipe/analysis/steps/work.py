@@ -13,6 +13,7 @@ from nsyspipe.trace.model import OpKind
 # Norms, rotary embeddings, cache stores and activations grow with the tokens. They are over a quarter of a
 # step's kernels, so this quantile of the growth is theirs.
 GROWS_WITH_TOKENS = 0.8
+MANY_PIECES, MOST_OPS_A_PIECE = 5, 100
 MOST_ROWS_A_BLOCK = 8  # of a norm; another gather than the embedding fits that only by chance
 
 _STEP, _BLOCKS, _GROWTH = pl.col("step"), pl.col("blocks"), pl.col("growth")
@@ -146,11 +147,18 @@ def _graphs(ops: pl.DataFrame) -> pl.DataFrame:
     follows = pl.col("in_graph").shift(1, fill_value=False) & pl.col("call").eq_missing(
         pl.col("call").shift(1)
     )
+    # One piece among many holds most of the time only if another process on the card interrupted it. A graph
+    # that was recorded without its nodes shows no size.
+    is_piece = pl.col("ops").is_between(2, MOST_OPS_A_PIECE) & (
+        MANY_PIECES * pl.col("ops") < pl.col("ops").sum()
+    )
     return (
         ops.select("step", "in_graph", opens=~follows, busy_ns=COMPUTE_NS)
         .filter("in_graph")
         .group_by(launch=pl.col("opens").cum_sum())
         .agg(_STEP.first(), pl.col("busy_ns").sum(), ops=pl.len())
         .group_by("step")
-        .agg(graphs=pl.len(), graph_ops=pl.col("ops").sum(), graph_ns=pl.col("busy_ns").max())
+        .agg(
+            graphs=pl.len(), graph_ops=pl.col("ops").sum(), graph_ns=pl.col("busy_ns").filter(~is_piece).max()
+        )
     )
