@@ -93,9 +93,10 @@ def _with_waits(
     if known.prompts:
         is_wait = waits_between_rounds(gaps, ops, steps, known.prompts)
         waits = pl.DataFrame({"step": gaps["step"], "idle_ns": ns}).filter(is_wait).group_by("step").sum()
-        return steps.update(waits, on="step"), is_wait
+        return steps.with_columns(idle_ns=pl.lit(0, pl.Int64)).update(waits, on="step"), is_wait
     has_wait = steps.select(KIND.is_in(list(PHASES)) & (pl.col("idle_ns") > 0)).to_series()
-    return steps, (ns > QUIET_NS) & has_wait.gather(gaps["step"])
+    # Work that is launched and held back waits for the GPU, not for a request.
+    return steps, (ns - gaps["device_gap"] > QUIET_NS) & has_wait.gather(gaps["step"])
 
 
 def _sizes(speculates: bool) -> list[pl.Expr]:

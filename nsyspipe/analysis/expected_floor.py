@@ -80,7 +80,7 @@ def expected_floor(
     serving = _serving(trace, manifest, options, manifest.server or result.server)
     prefill = result.phase == "prefill"
     sizes = (
-        _prefill_sizes(options, result, serving)
+        _prefill_sizes(manifest, options, result, serving)
         if prefill
         else _decode_sizes(manifest, options, result, serving)
     )
@@ -148,9 +148,12 @@ def _decode_sizes(manifest: Manifest, options: FloorOptions, result: Attribution
     }
 
 
-def _prefill_sizes(options: FloorOptions, result: Attribution, serving: Serving) -> Sizes:
+def _prefill_sizes(manifest: Manifest, options: FloorOptions, result: Attribution, serving: Serving) -> Sizes:
     """A trace may tell a step's tokens, but not how they divide into prompts."""
     tokens = _of_all_replicas(result.tokens, result, serving)
+    if tokens and manifest.prefill_tokens and manifest.context and not (options.context or options.batch):
+        # The capture's own prompts share no prefix, and the steps cover all their chunks.
+        return {"batch": max(1, tokens // manifest.context), "context": manifest.context, "tokens": tokens}
     if options.context and (options.batch or not tokens):
         tokens = options.context * (options.batch or 1)
     if not (tokens and options.context):

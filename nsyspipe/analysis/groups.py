@@ -75,7 +75,7 @@ def _leaves_graph(before: Group, group: Group) -> Jump | None:
     ):
         return None
     # Tracing lengthens the gaps, so the measured steps bound the jump.
-    ms = _growth(before, group, ("host_gap", "device_gap"))
+    ms = _growth(before, group, ["host_gap"])
     if before.measured_ms and group.measured_ms:
         ms = min(ms, group.measured_ms - before.measured_ms)
     return Jump("graph", max(0.0, ms))

@@ -89,6 +89,16 @@ def test_the_wait_for_a_captures_next_prompt_is_no_stall(tmp_path, chunks, wait_
     assert (first.steps, first.outside_ms) == (chunks, pytest.approx(500 - chunks * result.step_ms))
 
 
+@pytest.mark.parametrize(("name", "chunks", "waits"), [("vllm", 4, 2), ("sglang", 8, 1)])
+def test_real_captures_of_prefill(name, chunks, waits):
+    result = nsyspipe.attribute(TRACES / "layouts" / f"{name}_prefill_chunks").document
+    assert (result.phase, result.tokens, result.first_token.steps) == ("prefill", 8192 / chunks, chunks)
+    assert 50 * waits < result.idle_ms < 80 * waits
+    assert result.ledger["host_gap"] < 1
+    assert (result.floor.context, result.floor.assumed) == (result.first_token.tokens, [])
+    assert "below_floor" not in [each.id for each in result.findings]  # other processes used the card
+
+
 def test_a_stall_between_chunks_stays_a_finding(tmp_path):
     result, _ = prompts_in_rounds(tmp_path, 4, wait_ms=4, ttft_ms=500, stall_ms=8)
     assert (result.findings[0].id, result.findings[0].ms) == ("host_stall", pytest.approx(6, rel=0.1))
@@ -162,6 +172,13 @@ def test_a_sweep_has_a_group_for_each_capture(sweep):
     assert result.groups[1].ledger == nsyspipe.attribute(sweep / "batch-8").document.ledger
     named = nsyspipe.attribute([sweep / "batch-9", sweep / "batch-1"]).document
     assert [group.batch for group in named.groups] == [1, 9]
+
+
+def test_a_real_sweep():
+    groups = nsyspipe.attribute(TRACES / "layouts" / "sglang_sweep").document.groups
+    found = [(group.batch, group.tokens, group.launch) for group in groups]
+    assert found == [(1, 1, "whole graph"), (3, 4, "whole graph"), (18, 18, "eager")]
+    assert all(group.floor_ms < group.measured_ms and group.operators["qkv_proj"] for group in groups)
 
 
 def test_one_measured_step_is_refused_for_a_sweep(cli, sweep):

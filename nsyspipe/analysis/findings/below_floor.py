@@ -62,7 +62,8 @@ class BelowFloor(Detector):
         return Support(details={block: count / times.steps.height for block, count in calls.items()})
 
     def find(self, case: Case) -> Iterator[Draft]:
-        if not (floor := case.result.floor):
+        # Another process's turn on the card counts in the kernel that it interrupts.
+        if not (floor := case.result.floor) or case.manifest.other_gpu_users:
             return
         slow = sorted(self._slow_operators(case, floor), key=lambda each: -each[2])
         for cause in dict.fromkeys(_cause(operator) for operator, _, _ in slow):
