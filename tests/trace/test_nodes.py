@@ -1,6 +1,7 @@
 """The captures of several nodes, and copies of one recording."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -77,6 +78,15 @@ def test_a_straggler_on_the_second_node_is_found_whatever_its_clock_says(tmp_pat
     )
     waits = [[rank.ledger["comm_wait"] for rank in result.ranks] for result in (joint, whole)]
     assert waits[0] == pytest.approx(waits[1], abs=0.01 * whole.step_ms)
+
+
+def test_a_real_sglang_on_two_nodes():
+    """`--nnodes 2 --tp 2` on one card, captured under two clients and scrubbed."""
+    result = nsyspipe.attribute(Path(__file__).with_name("sglang_two_nodes"))
+    ranks = result.document.ranks
+    assert [(rank.rank, rank.decode_steps) for rank in ranks] == [(0, 21), (1, 22)]
+    assert ranks[0].step_ms == pytest.approx(ranks[1].step_ms, rel=0.01)
+    assert not {"missing_ranks", "separate_windows"} & {warning.id for warning in result.document.warnings}
 
 
 def test_the_manifests_are_joined_in_whatever_order_they_are_named(capture):

@@ -85,8 +85,8 @@ class Place:
         if status == NO_CONTAINER:
             sudo = "Add --sudo" if self.host else "Run nsyspipe with sudo"
             return (
-                f"no running container {self.container} was found{f' on {self.host}' * bool(self.host)}. "
-                f"Check its name. {sudo} if the engine needs that."
+                f"cannot enter {self}: the reason is above. Check its name, and that it runs. "
+                f"{sudo} if the engine needs that."
             )
         cure = "Check that `kubectl exec` works on it." if self.pod else "The reason is above."
         return f"cannot run a command on {self}. {cure}"

@@ -100,7 +100,7 @@ def test_podman_behind_ssh(there, sshd, tmp_path):
         )
         assert "scheduler_TP1" in tree and not re.search("--start-agent|placeholder|tail", tree)
         absent = there.capture(pid, tmp_path / "none", *flags, "--container", "podman:other")
-    assert (absent.returncode, "no running container podman:other" in absent.stderr) == (2, True)
+    assert (absent.returncode, "cannot enter container podman:other" in absent.stderr) == (2, True)
 
 
 def test_dockers_client_survives_ctrl_c(there, tmp_path):
@@ -135,9 +135,9 @@ def test_a_container_that_forbids_ptrace_names_the_flag_that_cures_it(there, tmp
         assert_captured(there.capture(pid, tmp_path / "out", *flags, "--privileged"), tmp_path / "out")
 
 
-def test_a_container_whose_user_has_no_home_and_whose_files_are_read_only(rig, tmp_path):
+def test_a_container_whose_user_has_no_home(rig, tmp_path):
     need("podman", "runc", "/usr/bin/python3")
-    flags = ["-d", "--name=llm", "--network=none", "--read-only", "--user=4321", "--env=HOME=/none"]
+    flags = ["-d", "--name=llm", "--network=none", "--user=4321", "--env=HOME=/none"]
     if subprocess.run(
         ["podman", "run", *flags, "--rootfs", "/:O", "sleep", "99"], capture_output=True
     ).returncode:

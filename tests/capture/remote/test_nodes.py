@@ -105,12 +105,21 @@ def kernels_span_ns(folder):
         return database.execute(query + "CUPTI_ACTIVITY_KIND_KERNEL").fetchone()
 
 
+def boot_time_ns(folder):
+    """Both nodes are this machine, so on one clock they agree on it."""
+    with closing(sqlite3.connect(folder / "trace.sqlite")) as database:
+        return database.execute(
+            "select utcEpochNs - systemClockNs from TARGET_INFO_SESSION_START_TIME"
+        ).fetchone()[0]
+
+
 def assert_one_recording(result, folder):
     assert result.returncode == 0, result.stderr
     ledger = json.loads(result.stdout)
     assert [rank["rank"] for rank in ledger["ranks"]] == [0, 1, 2, 3]
     assert ledger["measured_ms"] == manifest_of(folder)["measured_ms"] > 0
     assert not {"missing_ranks", "separate_windows"} & {warning["id"] for warning in ledger["warnings"]}
+    assert abs(boot_time_ns(folder / "node-1") - boot_time_ns(folder)) < STEP_NS
     assert kernels_span_ns(folder / "node-1") == pytest.approx(kernels_span_ns(folder), abs=STEP_NS, rel=0)
     assert [manifest_of(node)["stop"] for node in (folder, folder / "node-1")] == ["hold", "hold"]
 
