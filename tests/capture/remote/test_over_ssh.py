@@ -114,10 +114,12 @@ def test_keys_reach_the_server_and_show_nowhere(rig, tmp_path, monkeypatch):
 
 def test_a_failed_capture_brings_back_what_it_salvaged(there, sshd, tmp_path):
     rig, server = there
-    rig.before("export", "echo the disk is full; exit 1")
+    (tmp_path / "large").write_bytes(large := os.urandom(40_000_000))
+    rig.before("export", f'cp {tmp_path}/large "${{11}}"; echo the disk is full; exit 1')
     failed = rig.capture(server.pid, tmp_path / "out", *BOX)
     assert failed.returncode == 2
     assert f"Kept in {tmp_path}/out: manifest.json, trace.nsys-rep" in failed.stderr
+    assert (tmp_path / "out/trace.nsys-rep").read_bytes() == large
     assert "The server is well" in failed.stderr
     assert left_in(sshd) == []
 
