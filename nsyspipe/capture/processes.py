@@ -112,13 +112,18 @@ class Process:
         """Whether it runs a Python that has one. A free-threaded one's files are named python3.13t."""
         return any(re.search(r"python3\.\d+(?![\dt])", file) for file in self.mapped_files())
 
-    def cpu_ticks(self, thread_prefix: str) -> int:
-        """The CPU time of its threads with such a name."""
+    def _thread_stats(self, name_prefix: str) -> list[list[str]]:
         stats = (
             _read(self.pid, f"task/{task.name}/stat") for task in Path(f"/proc/{self.pid}/task").glob("*")
         )
-        named = (stat.rpartition(") ")[2].split() for stat in stats if f"({thread_prefix}" in stat)
-        return sum(int(fields[11]) + int(fields[12]) for fields in named)
+        return [stat.rpartition(") ")[2].split() for stat in stats if f"({name_prefix}" in stat]
+
+    def cpu_ticks(self, thread_prefix: str) -> int:
+        """The CPU time of its threads with such a name."""
+        return sum(int(fields[11]) + int(fields[12]) for fields in self._thread_stats(thread_prefix))
+
+    def sleeps(self, thread_prefix: str) -> bool:
+        return all(fields[0] == "S" for fields in self._thread_stats(thread_prefix))
 
     def ancestry(self) -> Iterator["Process"]:
         """Itself, then its parent, and so on."""

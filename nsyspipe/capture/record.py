@@ -145,8 +145,11 @@ def record_with_nsys(target: Target, request: Request, progress: Progress, lock:
             progress.warn(unknown_step("an earlier capture's recording ran while it was measured"))
             manifest = replace(manifest, measured_ms=None, measured_spread_ms=None)
         nodes.meet()
-        progress.stage("starting the recording")
-        watchdog.start(Job(session, plan, target.temp, request.folder.absolute(), manifest, limit))
+        job = Job(session, plan, target.temp, request.folder.absolute(), manifest, limit)
+        with nodes.turn():
+            progress.stage("starting the recording")
+            if held_seconds := watchdog.start(job):
+                _report_standstill("hold", held_seconds, progress)
         nodes.meet()
         return manifest
 
@@ -167,7 +170,7 @@ def record_with_nsys(target: Target, request: Request, progress: Progress, lock:
         stopped = watchdog.finish()
     if not isinstance(stopped, Stopped):
         raise stopped
-    _report_stop(stopped, progress)
+    _report_standstill(stopped.way, stopped.seconds, progress)
     manifest = replace(recorded.manifest, traces=[stopped.report.name], stop=stopped.way)
     samples = untraced.samples or recorded.samples
     return Recorded(manifest, recorded.window_ns, () if was_traced else samples)
@@ -271,9 +274,9 @@ def _watch(target: Target, seconds: float, check_source: Callable[[], None]) -> 
             raise NsyspipeError("the server ended during the window.")
 
 
-def _report_stop(stopped: Stopped, progress: Progress) -> None:
-    told = f"the server was {'held' if stopped.way == 'hold' else 'paused'} for {stopped.seconds:.2f} s"
-    if stopped.seconds > USUAL_HOLD_SECONDS:
+def _report_standstill(way: str, seconds: float, progress: Progress) -> None:
+    told = f"the server was {'held' if way == 'hold' else 'paused'} for {seconds:.2f} s"
+    if seconds > USUAL_HOLD_SECONDS:
         progress.warn(f"{told}, far longer than usual.")
     else:
         progress.note(told)

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,8 @@ EVENT_FILE = re.compile(r"/injection_\d+_\d+_storage\.dat")
 SESSION_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "NSYS_AGENT_TMP_DIR")
 READY_STATES = ("Launched", "DelayedCollection", "StartRange")
 RECORDING = "Collection"
-SETTLING_THREADS = "[NSys"
+SETTLING_THREADS, STARTING_THREAD = "[NSys", "[NSys Comms]"
+HANDLER_SECONDS, CALM_CHECKS = 2, 3
 SETTLE_SECONDS, MAX_SETTLE_SECONDS = 0.3, 8
 QUICK_SECONDS = 20
 FLUSH_SECONDS = 45  # nsys itself gives up on a process after 30
@@ -58,18 +59,25 @@ class Session:
         rows = (line.split() for line in listing.output.splitlines())
         return next((row[2] for row in rows if len(row) > 3 and row[0] == self.id and row[3] != "0"), None)
 
-    def start(self, report: Path, pids: Sequence[int]) -> None:
+    def start(
+        self, report: Path, pids: Sequence[int], quiet: AbstractContextManager[object] | None = None
+    ) -> None:
+        """`quiet` is entered for as long as nsys takes to turn CUPTI on in the processes."""
         # Given an unknown id, `start` makes a new, empty session and reports success.
         if (state := self.state()) not in READY_STATES:
             raise NsyspipeError(f"nsys session {self.id} cannot start: it is {state or 'gone'}.")
+        processes = [process for pid in pids if (process := read_process(pid))]
         output = str(report).replace("%", "%%")
-        quiet = ("--sample=none", "--cpuctxsw=none")
-        started = self.run("start", f"--session={self.id}", *quiet, "-o", output)
+        gpu_only = ("--sample=none", "--cpuctxsw=none")
+        with quiet or nullcontext():
+            started = self.run("start", f"--session={self.id}", *gpu_only, "-o", output)
+            if started.status == 0:
+                _await_start_handlers(processes)
         if started.status is None:
             raise StartTimedOut(f"`nsys start` gave no answer in {QUICK_SECONDS} s.")
         if started.status != 0 or self.state() != RECORDING:
             raise NsyspipeError(f"`nsys start` did not begin to record: {started.last_words}")
-        _await_cupti([process for pid in pids if (process := read_process(pid))])
+        _await_cupti(processes)
 
     def stop(
         self,
@@ -115,8 +123,18 @@ def _is_event_file(link: Path) -> bool:
     return False
 
 
+def _await_start_handlers(processes: Sequence[Process]) -> None:
+    """In each process one thread opens the event file, turns CUPTI on, and sleeps again."""
+    deadline, calm = time.monotonic() + HANDLER_SECONDS, 0
+    unopened = list(processes)
+    while calm < CALM_CHECKS and time.monotonic() < deadline:
+        time.sleep(0.01)
+        unopened = [process for process in unopened if not _event_file(process.pid)]
+        calm = calm + 1 if not unopened and all(p.sleeps(STARTING_THREAD) for p in processes) else 0
+
+
 def _await_cupti(processes: Sequence[Process]) -> None:
-    """`start` returns while nsys's threads are still setting CUPTI up, for longer in a large process."""
+    """nsys's other threads can still be setting CUPTI up, for longer in a large process."""
     deadline, ticks = time.monotonic() + MAX_SETTLE_SECONDS, [-2] * len(processes)
     while time.monotonic() < deadline:
         before, ticks = ticks, [process.cpu_ticks(SETTLING_THREADS) for process in processes]

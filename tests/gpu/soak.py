@@ -71,7 +71,7 @@ def capture(server, number, out):
     result = json.JSONDecoder().raw_decode("{" + result)[0] if brace else {}
     if status or not number:
         (out / f"{server.name}-{number}.txt").write_text(told + said[-600:])
-    held = re.search(r"held for ([\d.]+) s", told)
+    held = [float(seconds) for seconds in re.findall(r"held for ([\d.]+) s", told)]
     steps = result.get("steps", {}).get("decode", 0)
     return {
         "server": server.name,
@@ -79,7 +79,7 @@ def capture(server, number, out):
         "status": status,
         "crashed": "nsys itself has crashed" in said,
         "well": "The server is well" in told,
-        "held_s": held and float(held[1]),
+        "held_s": held,  # at the start and at the stop
         "kernels": round(steps * sum(kernel["calls"] for kernel in result.get("kernels", ()))),
         "warnings": [warning["id"] for warning in result.get("warnings", ())],
     }
@@ -106,11 +106,12 @@ def summarise(soaked):
     """Returns the number of faults."""
     captures = [capture for of_server, _ in soaked for capture in of_server]
     clients = [seen for _, seen in soaked if seen]
-    held = sorted(capture["held_s"] for capture in captures if capture["held_s"])
+    holds = zip(*(capture["held_s"] for capture in captures if len(capture["held_s"]) == 2), strict=True)
     faults = {
         "servers_not_run": len(soaked) - len(clients),
         "failed": sum(bool(capture["status"]) for capture in captures),
         "crashed": sum(capture["crashed"] for capture in captures),
+        "with_lost_kernels": sum("lost_kernels" in capture["warnings"] for capture in captures),
         "not_well": sum(not capture["well"] for capture in captures),
         "dropped": sum(seen.dropped for seen in clients),
     }
@@ -118,8 +119,7 @@ def summarise(soaked):
         captures=len(captures),
         first_attaches=sum(capture["attached"] for capture in captures),
         requests=sum(len(seen.answers) for seen in clients),
-        median_held_s=statistics.median(held) if held else None,
-        longest_held_s=max(held, default=None),
+        median_and_longest_holds_s=[(statistics.median(held), max(held)) for held in holds],
         **faults,
     )
     return sum(faults.values())

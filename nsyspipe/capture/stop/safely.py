@@ -1,9 +1,9 @@
-"""Stopping a recording while the server launches nothing, which is the only safe time."""
+"""Starting and stopping a recording while the server launches nothing, which is the only safe time."""
 
 import shlex
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from nsyspipe.errors import NsyspipeError
 HOLD_LIMIT_SECONDS = 10
 PATIENCE_SECONDS = 30
 REHEARSAL_SECONDS = 8
+START_HOLD_LIMIT_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -85,16 +86,43 @@ def _paused(session: Session, plan: StopPlan) -> Iterator[float]:
         yield began
 
 
+def _held(plan: StopPlan, patience_seconds: float, limit_seconds: float) -> AbstractContextManager[float]:
+    return hold.held(
+        plan.pids,
+        step_seconds=plan.step_seconds,
+        patience_seconds=patience_seconds,
+        limit_seconds=limit_seconds,
+    )
+
+
 def _quiet(session: Session, plan: StopPlan, way: str) -> AbstractContextManager[float]:
     """Yields the time since which the server has been kept from its work."""
     if way == "pause":
         return _paused(session, plan)
-    return hold.held(
-        plan.pids,
-        step_seconds=plan.step_seconds,
-        patience_seconds=plan.patience_seconds,
-        limit_seconds=plan.hold_limit_seconds,
-    )
+    return _held(plan, plan.patience_seconds, plan.hold_limit_seconds)
+
+
+def start_safely(session: Session, plan: StopPlan, report: Path) -> float | None:
+    """Returns for how long the ranks were held, if they could be.
+
+    CUPTI that is turned on in the middle of a launch can miss all kernels outside graphs from then until the
+    server restarts. That does not hang the server, so a start goes ahead without a hold too.
+    """
+    limit = START_HOLD_LIMIT_SECONDS + 4 * plan.step_seconds
+    seconds = None
+
+    @contextmanager
+    def held_if_possible() -> Iterator[None]:
+        nonlocal seconds
+        since = None
+        with ExitStack() as quiet:
+            with suppress(hold.HoldError):
+                since = quiet.enter_context(_held(plan, REHEARSAL_SECONDS, limit))
+            yield
+        seconds = since and min(time.monotonic() - since, limit)
+
+    session.start(report, plan.pids, held_if_possible() if "hold" in plan.ways else None)
+    return seconds
 
 
 def stop_safely(session: Session, plan: StopPlan) -> Stopped:

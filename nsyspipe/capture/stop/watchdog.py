@@ -20,7 +20,7 @@ from pathlib import Path
 from nsyspipe.capture.folders import deliver, hand_to_sudo_user, make_scratch
 from nsyspipe.capture.processes import is_suspended, start_helper
 from nsyspipe.capture.session import RECORDING, Session, StartTimedOut
-from nsyspipe.capture.stop.safely import StillRecording, Stopped, StopPlan, stop_safely
+from nsyspipe.capture.stop.safely import StillRecording, Stopped, StopPlan, start_safely, stop_safely
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.trace.manifest import Manifest, write_manifest
 
@@ -54,8 +54,10 @@ class Watchdog:
         self._lock = lock
         self._connection: Connection | None = None
         self._outcome: Stopped | NsyspipeError | None = None
+        self._held_seconds: float | None = None
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Job) -> float | None:
+        """Returns for how long the ranks were held, if they were."""
         self._job = job
         ours, theirs = socket.socketpair()
         connection = Connection(ours.detach())
@@ -68,11 +70,15 @@ class Watchdog:
         if isinstance(self._outcome, NsyspipeError):
             self._process.wait()
             raise self._outcome
+        return self._held_seconds
 
     def _receive(self, connection: Connection) -> None:
         """Needs no time limit, because each thing that the watchdog does has one."""
         try:
-            self._outcome = connection.recv()
+            if isinstance(message := connection.recv(), Stopped | NsyspipeError):
+                self._outcome = message
+            else:
+                self._held_seconds = message
         except (EOFError, ConnectionError):
             self._process.wait()
             windows = abandoned_windows(self._job.session, self._job.temp)
@@ -104,7 +110,7 @@ def _record(job: Job, command: Connection) -> Stopped | NsyspipeError:
             shutil.rmtree(folder, ignore_errors=True)
     scratch = make_scratch(job.temp, session.owner, _window_prefix(session))
     try:
-        session.start(scratch / REPORT_STEM, job.stop.pids)
+        held_seconds = start_safely(session, job.stop, scratch / REPORT_STEM)
     except NsyspipeError as error:
         # A start that ran out of time may have worked. One that was refused found somebody else's recording.
         if isinstance(error, StartTimedOut) and session.state() == RECORDING:
@@ -113,7 +119,7 @@ def _record(job: Job, command: Connection) -> Stopped | NsyspipeError:
         raise
     cut_short = None
     with suppress(OSError):
-        command.send(None)
+        command.send(held_seconds)
         cut_short = _await_command(command, job.limit_seconds)
     outcome = _stop_and_save(job, scratch)
     if cut_short and isinstance(outcome, Stopped):

@@ -198,6 +198,25 @@ def test_the_report_of_a_capture_that_was_killed_after_its_stop_is_kept(launched
     assert Path(re.search(r"left its report. It is in (\S+)\.", ran.stderr)[1], "trace.nsys-rep").exists()
 
 
+def test_the_ranks_launch_nothing_while_nsys_starts(launched, tmp_path):
+    rig, server = launched
+    starting, go_on = tmp_path / "starting", tmp_path / "go on"
+    rig.before("start", f"touch {starting}; until [ -e '{go_on}' ]; do sleep 0.05; done")
+    with (
+        outside_client(server) as arrivals,
+        rig.capture_until("starting the", server.pid, tmp_path / "out", "--steps", "40") as command,
+    ):
+        wait_for(starting.exists)
+        time.sleep(0.5)  # for tokens that were on their way
+        tokens = len(arrivals)
+        time.sleep(0.5)
+        assert len(arrivals) == tokens
+        go_on.touch()
+        said = command.stderr.read()
+        assert command.wait() == 0, said
+    assert said.count("the server was held") == 2
+
+
 def test_the_ranks_are_released_before_nsys_processes_the_recording(launched, tmp_path):
     """The wrapper hides all that nsys prints until the client has had a token."""
     rig, server = launched
@@ -212,7 +231,7 @@ def test_the_ranks_are_released_before_nsys_processes_the_recording(launched, tm
         assert_tokens_flow(arrivals)
         flowing.touch()
         said = command.stderr.read()
-    assert float(re.search(r"held for ([\d.]+) s", said)[1]) < safely.HOLD_LIMIT_SECONDS, said
+    assert float(re.findall(r"held for ([\d.]+) s", said)[-1]) < safely.HOLD_LIMIT_SECONDS, said
 
 
 @contextmanager
