@@ -33,6 +33,9 @@ class Finding(Struct):
     rank: int | None
     text: str
     advice: str
+    # Where in the model it is, if it is about particular operators or else a block.
+    roles: list[str] = []
+    block: str | None = None
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,8 @@ def answer(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
     ]
     return _with_content(
         summary.headline(result),
-        *summary.findings(result, room),
         views.per_token(result),
+        *summary.findings(result, room),
         *asked,
         *(usual if room is EVERYTHING or not asked else []),
         summary.trust(result, room),

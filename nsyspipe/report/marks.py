@@ -24,7 +24,7 @@ OF_FINDING = {
     "pipeline_bubble": _COMM,
     "comm_bound": _COMM,
     "tiny_kernels": pl.col("tiny"),
-    "below_floor": _COMPUTE,
+    "below_floor": _COMPUTE & ~pl.col("bulk"),  # copies are `bulk_copy`'s
     "prefill_interference": _COMPUTE | _COMM | _HOST_GAP,
 }
 
@@ -50,4 +50,9 @@ def marks(result: Attribution) -> dict[str, Mark]:
 
 def _of_finding(result: Attribution, finding: Finding) -> Mark:
     kind = "prefill" if finding.id == "prefill_interference" else result.phase
-    return Mark(finding_name(finding), OF_FINDING.get(finding.id, _COMPUTE), kind)
+    fits = OF_FINDING.get(finding.id, _COMPUTE)
+    if finding.roles:
+        fits &= _ROLE.is_in(finding.roles)
+    if finding.block:
+        fits &= pl.col("block") == finding.block
+    return Mark(finding_name(finding), fits, kind)

@@ -93,6 +93,10 @@ def finding_name(finding: Finding) -> str:
     return finding.id if finding.rank is None else f"{finding.id} on rank {finding.rank}"
 
 
+def _role(finding: Finding) -> str:
+    return f" in {finding.roles[0]}" if finding.roles else ""
+
+
 def findings(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
     if not result.findings:
         text = "No findings: none of the faults that nsyspipe knows takes a notable share."
@@ -111,9 +115,9 @@ def findings(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
         Item("Try:", first.advice, "cure", room.first_lines),
     ]
     if rest := later[len(labels) :]:
-        named = ", ".join(f"{finding_name(each)} {brief_ms(each.ms)} ms" for each in rest)
-        (parts or opening).append(Item("Then:".rjust(width), f"{named}.", most_lines=room.first_lines))
-    title = f"Fix first: {finding_name(first)}, to save {brief_ms(first.ms)} ms a step"
+        named = ", ".join(f"{finding_name(each)}{_role(each)} {brief_ms(each.ms)} ms" for each in rest)
+        (parts or opening).append(Item("Also:".rjust(width), f"{named}.", most_lines=room.first_lines))
+    title = f"Fix first: {finding_name(first)}{_role(first)}, to save {brief_ms(first.ms)} ms a step"
     return [Section(title, opening), Section("Then, to save", parts)]
 
 

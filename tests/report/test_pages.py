@@ -95,6 +95,9 @@ def test_the_users_case_has_every_part(open_page, cli, tmp_path):
     click(page, "#show-layer")
     assert span_ms(page) == pytest.approx(89 / 78, rel=0.05)
     assert [row["line"] for row in drawn(page) if row["marked"]] == 8 * ["elementwise"]
+    place, slow = next(pair for pair in enumerate(result["findings"]) if pair[1]["id"] == "below_floor")
+    click(page, f'[data-mark="finding {place}"]')
+    assert {row["tip"]["operator"] for row in drawn(page) if row["marked"]} == set(slow["roles"]) != set()
     page.set_viewport_size({"width": 600, "height": 900})
     page.wait_for_function("document.documentElement.scrollWidth <= 600")
 

@@ -72,7 +72,7 @@ def test_the_floor_and_the_culprit_come_first(tmp_path):
     model = {"model": TRACES / "models" / "glm-5-nvfp4", "gpu": "RTX PRO 6000 Server", "context": 1024}
     lines = fitted(nsyspipe.attribute(trace, step_ms=95, **model).document, 80)
     assert re.findall(r"\d+\.?\d*", lines[0]) == ["95.0", "28", "3.45"]
-    assert re.search(r"bulk_copy.* 39\.0 ms", "".join(lines[:5]))
+    assert float(re.search(r"bulk_copy.* ([\d.]+) ms", lines[3])[1]) == pytest.approx(39, rel=0.01)
 
 
 def test_the_ledger_has_no_empty_line_and_sums_to_the_step(result):

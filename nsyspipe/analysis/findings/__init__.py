@@ -32,7 +32,11 @@ def rank_findings(case: Case) -> list[Finding]:
             if draft.ms >= detector.least_share * case.step_ms:
                 case.found[detector.id] = draft
                 advice = _advice(detector, draft, case)
-                findings.append(Finding(detector.id, draft.ms, draft.rank, draft.text, advice))
+                findings.append(
+                    Finding(
+                        detector.id, draft.ms, draft.rank, draft.text, advice, [*draft.roles], draft.block
+                    )
+                )
     return sorted(findings, key=lambda finding: -finding.ms)
 
 

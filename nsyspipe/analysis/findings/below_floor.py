@@ -95,7 +95,9 @@ class BelowFloor(Detector):
             named = [f"{each.role} ({ms:.2f} for {each.floor_ms:.2f})" for each, ms, _ in others[: NAMED - 1]]
             more = f" and {len(slow) - NAMED} more" * (len(slow) > NAMED)
             text += f" Also slow: {', '.join(named)}{more}."
-        return Draft(sum(saved for _, _, saved in slow), text, cause=cause)
+        return Draft(
+            sum(saved for _, _, saved in slow), text, cause=cause, roles=[each.role for each, _, _ in slow]
+        )
 
     def _slow_block(self, case: Case, floor: TraceFloor, block: str) -> Iterator[Draft]:
         if not (
@@ -110,7 +112,7 @@ class BelowFloor(Detector):
                 f"{_TITLES[block]} takes {ms:.2f} ms. Its floor is {floor_ms:.2f}, and the "
                 f"latency of its {calls:,.0f} kernels {latency_ms:.2f}."
             )
-            yield Draft(ms - floor_ms - latency_ms, text, cause=block)
+            yield Draft(ms - floor_ms - latency_ms, text, cause=block, block=block)
 
 
 DETECTOR = BelowFloor()

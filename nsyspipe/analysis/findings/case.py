@@ -32,6 +32,8 @@ class Draft:
     text: str
     rank: int | None = None
     cure: str | None = None  # replaces the detector's general one
+    roles: Sequence[str] = ()
+    block: str | None = None
     # For the server's choice of cure; see Situation.
     cause: str | None = None
     uncovered_batch: int | None = None

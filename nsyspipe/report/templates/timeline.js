@@ -49,7 +49,7 @@ function visibleRows(lane, activities, marked, from, to, pixels) {
     const usual = activity.source === "gap" ? GAP_OPACITY : 1;
     const opacity = marked ? (isMarked ? Math.max(0.7, strength * usual) : strength * UNMARKED_OPACITY[activity.source]) : strength * usual;
     const room = others === undefined ? (end - start) / msPerPixel - 8 : 0;
-    const ink = marked && !isMarked ? "#8891a0" : opacity === 1 && !PALE.has(activity.line) ? "white" : "#1c2430";
+    const ink = marked && !isMarked ? "#4a5464" : opacity === 1 && !PALE.has(activity.line) ? "white" : "#1c2430";
     const { line } = activity;
     const name = line === "host_gap" ? `waits for ${activity.name}` : activity.name;
     return { lane: lane.label, name, line, start, end, opacity, room, ink, marked: !!isMarked, tip: tip(activity, ms, others) };
