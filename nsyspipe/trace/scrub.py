@@ -76,7 +76,7 @@ def _write_capture(labels: dict[Path, RankLabels], manifest: Manifest | None, fo
     write_manifest(folder, scrubbed_manifest(manifest, names))
     # The copies hold them too. Their own file tells processes by pid, which may repeat between nodes.
     samples = [each for own in labels.values() for each in own.samples if each.times_ns is None]
-    if samples and len({path.parent for path in labels}) == 1:
+    if samples and len({rank.node for rank in manifest.ranks}) < 2 and len({p.parent for p in labels}) == 1:
         write_samples(folder, samples)
 
 

@@ -8,9 +8,15 @@ from nsyspipe.capture.server.settings import keep, without_credentials
 from nsyspipe.servers import known_servers
 from nsyspipe.trace.manifest import Manifest
 
-_SECRET_NAME = re.compile(r"(?i)(^|_)(key|token|secret|password|credentials?)$")
+_SECRET_NAME = re.compile(
+    r"(?i)(keys?|token|secrets?|passw(or)?d|credentials?|authorization)$|^env(iron\w*)?$"
+)
 # `org/model` is a name on the Hub, and no path.
 _PATH = re.compile(r"(~[\w.-]*|\.\.?|\w+:/)?/.*|[\w.-]+(/[^/\s]*){2,}", re.DOTALL)
+# In a sentence or a JSON text. The audit's cures name the system's own files.
+_INNER_PATH = re.compile(
+    r"""(?<![\w/.^&~*-])(\w+://|~\w[\w.-]*/|/(?!(sys|proc|etc|dev)/)(?=[\w.-]+/))[^\s"',;]+"""
+)
 _HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)")
 _HOME = re.compile(r"/(home|Users)/[^/\s]+")
 _CGROUP = re.compile(r"(?<=/sys/fs/cgroup/)\S+(?=/)")  # named after users, containers and pods
@@ -42,19 +48,30 @@ def _is_title(text: str) -> bool:
 def _sifted(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            name: _sifted(item)
+            _without_folders(name): _sifted(item)
             for name, item in value.items()
-            if not (isinstance(item, str) and _SECRET_NAME.search(name))
+            if not (_SECRET_NAME.search(name) and _holds_text(item))
         }
     if isinstance(value, list):
         return list(map(_sifted, value))
     return _without_folders(value) if isinstance(value, str) else value
 
 
+def _holds_text(value: Any) -> bool:
+    """`num_experts_per_token` is a size, and no secret."""
+    if isinstance(value, dict | list):
+        return any(map(_holds_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str)
+
+
 def _without_folders(text: str) -> str:
-    homeless = _HOME.sub("/~", text)
-    if not _PATH.fullmatch(text):
-        return _CGROUP.sub("...", homeless.replace("/~", "~"))
-    if cached := _HUB_CACHE.search(text):
+    if _PATH.fullmatch(text):
+        return _last_part(text)
+    text = _INNER_PATH.sub(lambda path: _last_part(path[0]), _CGROUP.sub("...", text))
+    return _HOME.sub("/~", text)
+
+
+def _last_part(path: str) -> str:
+    if cached := _HUB_CACHE.search(path):
         return f"{cached[1]}/{cached[2]}"
-    return without_credentials(homeless).rstrip("/").rpartition("/")[2]
+    return without_credentials(_HOME.sub("/~", path)).rstrip("/").rpartition("/")[2]

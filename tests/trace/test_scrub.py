@@ -7,9 +7,10 @@ import pytest
 import nsyspipe
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.support.nsys import export as export_report
-from nsyspipe.trace.manifest import read_manifest
+from nsyspipe.trace.manifest import Manifest, read_manifest
 from nsyspipe.trace.nodes import node_folder
 from nsyspipe.trace.scrub import scrub
+from nsyspipe.trace.scrub_manifest import scrubbed_manifest
 from nsyspipe.trace.sweep import sweep_points
 from tests.trace.conftest import SECRET
 from tests.trace.files import (
@@ -211,6 +212,24 @@ def test_a_manifest_loses_its_keys_and_folders(tmp_path, model, shown):
     copy = read_manifest(tmp_path / "copy")
     assert (copy.model, copy.flags) == (shown, {"model_path": shown, "tp_size": 2})
     assert copy.model_config["text_config"] == {"bos_token_id": 1}
+
+
+@pytest.mark.parametrize(
+    ("config", "left"),
+    [
+        ({"draft": f'{{"model": "/data/{SECRET}/eagle"}}'}, {"draft": '{"model": "eagle"}'}),
+        ({"note": f"from /root/{SECRET}/a,~{SECRET}/b"}, {"note": "from a,b"}),
+        ({"note": f"see https://me:{SECRET}@{SECRET}/c?sig={SECRET} too"}, {"note": "see c too"}),
+        ({f"/mnt/{SECRET}/adapter": 1}, {"adapter": 1}),
+        ({"apiKey": SECRET, "hf-token": SECRET, "api_keys": [SECRET], "Authorization": SECRET}, {}),
+        ({"credentials": {"user": SECRET}, "env": {"A": SECRET}}, {}),
+        ({"num_experts_per_token": 8, "max_tokens": "8k", "ignore": ["re:.*gate$"]}, None),
+        ({"fix": "sed -i '/^NCCL_PROTO=/d' ~/.nccl.conf /etc/nccl.conf; tee /sys/kernel/mm/x"}, None),
+    ],
+)
+def test_keys_and_folders_are_found_wherever_a_config_has_them(config, left):
+    copy = scrubbed_manifest(Manifest(model_config=config), [])
+    assert copy.model_config == (config if left is None else left)
 
 
 def test_a_sweep_stays_a_sweep(tmp_path):
