@@ -5,12 +5,13 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.trace.content import ACCEPTED
 from nsyspipe.trace.manifest import FILE_NAME, Manifest, read_manifest
-from nsyspipe.trace.nodes import joined, node_folder
+from nsyspipe.trace.nodes import is_copy, joined, node_folder
 from nsyspipe.trace.readers import READERS
 from nsyspipe.trace.samples import FILE_NAME as SAMPLES_NAME
 
@@ -61,14 +62,20 @@ def find_sources(paths: Sequence[Path]) -> tuple[list[Source], Manifest | None]:
                 raise NsyspipeError(f"{path} is a pipe or a device. Save the trace to a file first.")
         if manifest:
             manifests[folder.resolve()] = manifest
-    sources = _without_copies(sources)
-    folders = sorted(
-        manifests, key=lambda folder: (manifests[folder].node, not manifests[folder].measured_ms)
-    )
+    copied = _copied_captures(manifests)
+    folders = [folder for folder in manifests if folder not in copied]
+    folders.sort(key=lambda folder: (manifests[folder].node, not manifests[folder].measured_ms))
+    # A copy's traces are known by their content, and the first of two is kept.
+    sources = sorted(_without_copies(sources), key=lambda source: source.path.parent.resolve() in copied)
     if len(folders) > 1:
         nodes = {folder: node for node, folder in enumerate(folders)}
         sources = [replace(source, node=nodes.get(source.path.parent.resolve())) for source in sources]
     return sources, joined([manifests[folder] for folder in folders]) if folders else None
+
+
+def _copied_captures(manifests: dict[Path, Manifest]) -> set[Path]:
+    folders = sorted(manifests, key=lambda folder: len(manifests[folder].ranks))
+    return {later for one, later in combinations(folders, 2) if is_copy(manifests[later], of=manifests[one])}
 
 
 def _with_other_nodes(paths: Sequence[Path]) -> Iterator[Path]:

@@ -46,7 +46,7 @@ def capture(tmp_path):
         one_rank_of_two(folder / "trace.sqlite", 2289 + node, CUT_TITLES + second * node)
         ranks = [{"rank": node, "pid": 2289, "title": f"sglang::scheduler_TP{node}"}]
         audit = {"checks": [{"check": "governor", "subject": "host", "found": f"{node}"}]}
-        keys = {"measured_ms": 9.0 + node, "gpus": ["H100"], "audit": audit}
+        keys = {"measured_ms": 9.0 + node, "created": "2026-12-01", "gpus": ["H100"], "audit": audit}
         manifest(folder, ["trace.sqlite"], ranks=ranks, nodes=2, node=node, **keys)
     return tmp_path / "capture"
 
@@ -111,6 +111,33 @@ def test_scrubbed_nodes_keep_their_ranks(capture, tmp_path, cli):
     assert [(r.number, r.ops.height) for r in shared.ranks] == [
         (r.number, r.ops.height) for r in read(capture).ranks
     ]
+
+
+@pytest.mark.parametrize("first", ["shared", "capture"])
+def test_a_scrubbed_capture_beside_its_original_is_no_further_node(capture, tmp_path, cli, first):
+    assert cli("scrub", capture, "-o", tmp_path / "shared").returncode == 0
+    trace, both = load([tmp_path / first, capture, tmp_path / "shared"])
+    assert (notices(trace), both) == ([], load([capture])[1])
+    assert_same(trace, read(capture))
+
+
+def test_whole_servers_on_several_hosts_do_not_wait_for_each_other(tmp_path):
+    """Replicas behind a balancer, of which the second is a little slower and so drifts away."""
+    for node, folder in enumerate(folders := (tmp_path / "a", tmp_path / "b")):
+        folder.mkdir()
+        slower = f"set start = start + start / 30 * {node}, end = end + end / 30 * {node};"
+        sample(folder / "trace.sqlite", script="".join(f"update {table} {slower}" for table in TIMED))
+        manifest(folder, ["trace.sqlite"], [2289, 2290], server="sglang", tp=2)
+    apart = [rank for folder in folders for rank in nsyspipe.attribute(folder).document.ranks]
+    together = nsyspipe.attribute(folders).document.ranks
+    waits = [sorted(rank.ledger["comm_wait"] for rank in ranks) for ranks in (together, apart)]
+    assert waits[0] == pytest.approx(waits[1])
+
+
+@pytest.mark.parametrize(("flags", "replicas"), [({}, [0, 1]), ({"pp_size": 2}, [0, 0])])
+def test_a_pipelines_stages_are_no_replicas_although_ray_gives_them_one_title(flags, replicas):
+    node = Manifest(ranks=[RankProcess(0, 10, "ray::RayWorkerWrapper")], tp=1, flags=flags)
+    assert [rank.replica for rank in joined([node, node]).ranks] == replicas
 
 
 @pytest.mark.parametrize(
