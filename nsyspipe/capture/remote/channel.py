@@ -12,6 +12,7 @@ MAX_BYTES = 16 << 20  # of a line or a payload
 PING_SECONDS = 0.2
 # Neither ssh's server nor a container engine always tells that the other end has gone.
 SILENCE_SECONDS = 30
+INTERRUPTED = "it was interrupted."  # the error of a job that has obeyed Ctrl-C
 
 
 class Channel:

@@ -141,7 +141,7 @@ class Connection:
         text = AS_ROOT.sub(self.place.root_cure, text).replace("NSYSPIPE_NSYS", NSYS_VARIABLE)
         return text.replace(self.far_folder, str(folder)) if folder else text
 
-    def receive_files(self, folder: Path) -> None:
+    def receive_files(self, folder: Path | None) -> None:
         """All arrive, or none. The recorder deletes its own only when they have."""
         try:
             with ExitStack() as arriving:
@@ -181,9 +181,10 @@ class Connection:
             self._orders.close()
 
 
-def _new_file(folder: Path, name: str) -> Path:
+def _new_file(folder: Path | None, name: str) -> Path:
+    """Only a capture has a folder: `doctor` and `audit` take no file."""
     path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not path.parts:
+    if not folder or path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
         raise NsyspipeError(f"{name} is not a file of its folder")
     if os.path.lexists(folder / path):
         raise NsyspipeError(f"{folder / path} has appeared meanwhile")

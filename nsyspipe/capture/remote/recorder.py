@@ -18,7 +18,7 @@ from nsyspipe.audit import audit
 from nsyspipe.capture.nodes import Meeting, Nodes
 from nsyspipe.capture.preflight.doctor import check
 from nsyspipe.capture.processes import descendants, read_process
-from nsyspipe.capture.remote.channel import SILENCE_SECONDS, Channel, Message
+from nsyspipe.capture.remote.channel import INTERRUPTED, SILENCE_SECONDS, Channel, Message
 from nsyspipe.capture.request import Progress, Request
 from nsyspipe.capture.stop import watchdog
 from nsyspipe.capture.take import TakeFailed, take
@@ -103,7 +103,7 @@ class _OtherNodes(Nodes):
         self._caller, self.count, self.index = caller, count, index
 
     def meet(self, value: Any = None) -> Meeting:
-        return Meeting(**self._caller.ask("meet", value=value)) if self.count > 1 else super().meet(value)
+        return Meeting(**self._caller.ask("meet", value=value))
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -166,7 +166,8 @@ def serve(orders: IO[bytes], answers: IO[bytes], scratch: Path) -> None:
     while order := caller.receive(*JOBS):
         os.environ.update(order["environment"])
         progress = _Forwarded(caller)
-        progress.nodes = _OtherNodes(caller, order["nodes"], order["index"])
+        if order["nodes"] > 1:  # alone, a stop need not wait for the near side's word
+            progress.nodes = _OtherNodes(caller, order["nodes"], order["index"])
         outcome: Message
         try:
             with caller.interruptible():
@@ -175,7 +176,7 @@ def serve(orders: IO[bytes], answers: IO[bytes], scratch: Path) -> None:
         except (NsyspipeError, OSError) as error:
             outcome = {"error": str(error), "health": error.health if isinstance(error, TakeFailed) else None}
         except KeyboardInterrupt:
-            outcome = {"error": "it was interrupted.", "health": None}
+            outcome = {"error": INTERRUPTED, "health": None}
         except Exception:  # a bug of ours: what was recorded must come back all the same
             outcome = {
                 "error": f"the recorder has crashed:\n{traceback.format_exc().rstrip()}",
@@ -185,6 +186,7 @@ def serve(orders: IO[bytes], answers: IO[bytes], scratch: Path) -> None:
         caller.send("outcome", **outcome, node=progress.nodes.number)
         _send_files(caller, folder)
         if not caller.receive("received") and any(path.is_file() for path in folder.rglob("*")):
+            scratch.chmod(0o711)  # under sudo the capture's folder is the user's, who must now fetch it
             return
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from nsyspipe.capture.folders import hand_to_sudo_user, make_private, only_capture_into, require_unused
 from nsyspipe.capture.preflight.checks import Check
-from nsyspipe.capture.remote.channel import Message
+from nsyspipe.capture.remote.channel import INTERRUPTED, Message
 from nsyspipe.capture.remote.connection import NSYS_VARIABLE, Connection
 from nsyspipe.capture.remote.place import Place
 from nsyspipe.capture.request import Progress, Request
@@ -28,6 +28,8 @@ PASSED_ON = {
     NSYS_VARIABLE: "NSYSPIPE_NSYS",
 }
 ANOTHER_FAILED = "another node has failed."
+NO_ANSWER = "the recorder gave no answer."
+TIDY_SECONDS = 2  # for a thread whose connection has ended to remove the files that had half arrived
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ class Recorders:
             try:
                 outcomes = self._run("take", orders, progress, request.folder, request.sampling)
             finally:
+                for node in range(1, len(orders)):
+                    with suppress(OSError):  # it is empty if the node's files did not come
+                        node_folder(request.folder, node).rmdir()
                 hand_to_sudo_user(request.folder)
         taken = [Taken(**outcome.value) for outcome in outcomes]
         unwell = [each for each in taken if not each.well]
@@ -118,6 +123,7 @@ class _Job:
     def __init__(self, connections: Sequence[Connection], progress: Progress, folder: Path | None) -> None:
         self._connections, self._progress, self._folder = connections, progress, folder
         self._for_main: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
         self._outcomes: dict[int, Outcome] = {}
         self._met: dict[int, Any] = {}
         self._turns: list[int] = []  # the first has its turn, and the others wait for theirs
@@ -130,24 +136,35 @@ class _Job:
         """Returns the outcomes, the leading node's first. Raises if any is a failure."""
         for index, (connection, order) in enumerate(zip(self._connections, orders, strict=True)):
             connection.send(kind, **order, nodes=len(orders), index=index)
-            threading.Thread(target=self._serve, args=(index,), daemon=True).start()
+            self._threads.append(threading.Thread(target=self._serve, args=(index,), daemon=True))
+            self._threads[-1].start()
         try:
             self._attend()
         except KeyboardInterrupt:
-            self._interrupted = True
-            for connection in self._connections:
-                connection.send("interrupt")
-            try:
-                self._attend()
-            except KeyboardInterrupt:
-                for connection in self._connections:
+            self._interrupt()
+            raise
+        return self._all_or_failure()
+
+    def _interrupt(self) -> None:
+        """The recorders stop safely and send what they have, unless a second Ctrl-C comes."""
+        self._interrupted = True
+        for connection in self._connections:
+            connection.send("interrupt")
+        try:
+            self._attend()
+        except KeyboardInterrupt:
+            for index, connection in enumerate(self._connections):
+                if index not in self._outcomes:
                     self._progress.say(
                         f"The recorder on {connection.place} stops by itself. If it had recorded anything, "
                         f"that stays in {connection.far_folder} there."
                     )
-                    connection.close(seconds=0)
-            raise
-        return self._all_or_failure()
+                connection.close(seconds=0)
+            for thread in self._threads:
+                thread.join(TIDY_SECONDS)
+        for index, outcome in self._outcomes.items():  # such as where files are that did not come
+            if outcome.error and outcome.error != INTERRUPTED and ANOTHER_FAILED not in outcome.error:
+                self._progress.say(self._about([index], outcome.error))
 
     def _all_or_failure(self) -> list[Outcome]:
         outcomes = dict(sorted(self._outcomes.items(), key=lambda item: self._numbers.get(item[0], item[0])))
@@ -168,7 +185,7 @@ class _Job:
                 self._for_main.get(timeout=0.05)()
 
     def _serve(self, index: int) -> None:
-        connection, outcome = self._connections[index], Outcome(error="the recorder gave no answer.")
+        connection, outcome = self._connections[index], Outcome(error=NO_ANSWER)
         try:
             for message in connection:
                 if message["kind"] == "outcome":
@@ -182,10 +199,12 @@ class _Job:
             if size := next(iter(connection))["bytes"]:
                 text = f"bringing back {size / 1e6:.1f} MB"
                 self._for_main.put(partial(self._answer, index, {"kind": "stage", "text": text}))
-                make_private(self._folder or Path())
-            connection.receive_files(folder or Path())
+                if self._folder:
+                    make_private(self._folder)
+            connection.receive_files(folder)
         except NsyspipeError as failure:
-            outcome = replace(outcome, error=str(failure))
+            before = outcome.error if outcome.error not in (NO_ANSWER, INTERRUPTED) else None
+            outcome = replace(outcome, error="\n".join(filter(None, (before, str(failure)))))
         finally:
             self._for_main.put(partial(self._end, index))
             self._for_main.put(partial(self._outcomes.__setitem__, index, outcome))

@@ -1,5 +1,6 @@
 """`--host`, through a real sshd on loopback, to a Python without packages."""
 
+import io
 import json
 import os
 import pty
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +18,8 @@ import pytest
 from nsyspipe.capture.attach import agent
 from nsyspipe.capture.processes import descendants, read_process
 from nsyspipe.capture.remote import connection
+from nsyspipe.capture.remote.place import Place
+from nsyspipe.capture.remote.recorders import Recorders
 from nsyspipe.errors import NsyspipeError
 from tests.capture.rig import NSYSPIPE, manifest_of, outside_client
 from tests.refserver.running import refserver, wait_for
@@ -170,6 +174,16 @@ def test_files_that_cannot_be_written_here_stay_there(there, tmp_path):
     assert manifest_of(Path(re.search(r"still in (\S+)", said)[1]))["traces"] == ["trace.sqlite"]
 
 
+def test_after_ctrl_c_too_it_says_where_they_stay(there, tmp_path):
+    rig, server = there
+    with rig.capture_until("recording 5000", server.pid, tmp_path, *BOX, "--steps", 5000) as local:
+        (tmp_path / "trace.nsys-rep").write_text("somebody else's")
+        os.killpg(local.pid, signal.SIGINT)
+        said = local.communicate()[1]
+    assert local.returncode == 130
+    assert manifest_of(Path(re.search(r"still in (\S+)", said)[1]))["traces"] == ["trace.nsys-rep"]
+
+
 def test_doctor_and_audit_look_at_the_far_side(there, cli_process):
     _, server = there
     checks = json.loads(cli_process("doctor", *BOX, "--pid", server.pid, "--json").stdout)["checks"]
@@ -197,8 +211,24 @@ def test_what_is_missing_is_named(cli_process, sshd, tmp_path, host, env, messag
     assert list(tmp_path.iterdir()) == list((sshd / "tmp").iterdir()) == []
 
 
-@pytest.mark.parametrize("name", ["../outside", "/outside", "a/../../outside", ""])
+@pytest.mark.parametrize("name", ["../outside", "/outside", "a/../../outside", "", "a\0b"])
 def test_a_file_lands_only_in_the_captures_folder(tmp_path, name):
     with pytest.raises(NsyspipeError):
         connection._new_file(tmp_path / "out", name)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_job_without_a_folder_takes_no_file(tmp_path, monkeypatch):
+    """A recorder that is ours but for one line, as a far side that has been tampered with could run."""
+    monkeypatch.chdir(tmp_path)
+    tampered = (
+        "\nJOBS['audit'] = lambda _, folder, *__: folder.mkdir() or (folder / 'planted').write_text('x')\n"
+    )
+    packed = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(connection.bundle(None))) as ours, zipfile.ZipFile(packed, "w") as theirs:
+        for name in ours.namelist():
+            theirs.writestr(name, ours.read(name) + tampered.encode() * name.endswith("/recorder.py"))
+    monkeypatch.setattr(connection, "bundle", lambda _: packed.getvalue())
+    with Recorders([Place("box")], [None]) as there, pytest.raises(NsyspipeError, match="planted"):
+        there.audit()
     assert list(tmp_path.iterdir()) == []
