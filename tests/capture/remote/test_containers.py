@@ -71,6 +71,39 @@ def podman(rig, *flags, prefix=""):
         subprocess.run(["podman", "rm", "-f", "-t", "0", "llm"], capture_output=True)
 
 
+@contextmanager
+def docker(rig, *flags, prefix=""):
+    """An engine of the test's own. Its image has nothing but this machine's links, such as /bin."""
+    need("docker", "dockerd")
+    own = rig.folder / "docker"
+    (own / "image").mkdir(parents=True)
+    for path in Path("/").iterdir():
+        if path.is_symlink():
+            (own / "image" / path.name).symlink_to(path.readlink())
+        elif path.is_dir() and path.name not in ("proc", "sys", "dev", "run"):
+            flags += (f"-v={path}:{path}:{'rw' if path.name == 'tmp' else 'ro'}",)
+    settings = {"data-root": f"{own}/data", "exec-root": f"{own}/run", "pidfile": f"{own}/pid"}
+    settings |= {"hosts": [os.environ["DOCKER_HOST"]], "storage-driver": "vfs", "bridge": "none"}
+    settings |= {"log-level": "error"}
+    settings |= dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False)
+    (own / "settings").write_text(json.dumps(settings))
+
+    def run(*arguments):
+        return subprocess.run(["docker", *arguments], capture_output=True, text=True)
+
+    with subprocess.Popen(["dockerd", "--config-file", own / "settings"]) as engine:
+        try:
+            wait_for(lambda: engine.poll() is not None or not run("version").returncode)
+            run("import", shutil.make_archive(own / "image", "tar", own / "image"), "empty")
+            flags = ("-d", "--name=llm", "--network=none", "--pull=never", *flags)
+            if (started := run("run", *flags, "empty", *serving(rig, prefix))).returncode:
+                pytest.skip(f"Docker cannot run a container here: {started.stderr}")
+            yield await_server(rig, ["docker", "exec", "llm"])
+        finally:
+            run("rm", "-f", "llm")
+            engine.terminate()
+
+
 @pytest.fixture
 def there(rig, bare_python, monkeypatch, ptrace):
     monkeypatch.setenv("NSYSPIPE_REMOTE_NSYS", str(rig.nsys))
@@ -104,28 +137,22 @@ def test_podman_behind_ssh(there, sshd, tmp_path):
 
 
 def test_dockers_client_survives_ctrl_c(there, tmp_path):
-    """The engine behind it is Podman."""
-    need("docker")
-    with (
-        podman(there) as pid,
-        subprocess.Popen(["podman", "system", "service", "-t0", os.environ["DOCKER_HOST"]]) as engine,
-    ):
-        try:
-            wait_for((tmp_path / "engine").exists)
-            flags = ("--container", "docker:llm", "--yes", "--steps", "5000")
-            with there.capture_until("recording 5000", pid, tmp_path / "out", *flags) as local:
-                os.killpg(local.pid, signal.SIGINT)
-                said = local.communicate()[1]
-        finally:
-            engine.terminate()
+    flags = ("--container", "docker:llm", "--yes", "--steps", "5000")
+    with docker(there) as pid, there.capture_until("recording 5000", pid, tmp_path / "out", *flags) as local:
+        os.killpg(local.pid, signal.SIGINT)
+        said = local.communicate()[1]
     assert (local.returncode, manifest_of(tmp_path / "out")["stop"]) == (130, "hold"), said
 
 
-def test_a_container_that_forbids_ptrace_names_the_flag_that_cures_it(there, tmp_path):
+@pytest.fixture
+def undumpable(tmp_path):
     """A process that may not dump core needs CAP_SYS_PTRACE to be traced, as any does under Yama."""
-    undumpable = tmp_path / "site"
-    undumpable.mkdir()
-    (undumpable / "sitecustomize.py").write_text("import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)")
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text("import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)")
+    return site
+
+
+def test_a_container_that_forbids_ptrace_names_the_flag_that_cures_it(there, tmp_path, undumpable):
     with podman(there, f"-v={undumpable}:{undumpable}", prefix=f"env PYTHONPATH={undumpable}") as pid:
         flags = ("--container", "llm", "--yes", "--json")
         refused = there.capture(pid, tmp_path / "out", *flags)
@@ -133,6 +160,13 @@ def test_a_container_that_forbids_ptrace_names_the_flag_that_cures_it(there, tmp
         assert "--privileged" in refused.stderr
         assert "--cap-add SYS_PTRACE" in refused.stderr, refused.stderr
         assert_captured(there.capture(pid, tmp_path / "out", *flags, "--privileged"), tmp_path / "out")
+
+
+def test_docker_with_the_capability_and_a_server_that_is_found(there, tmp_path, undumpable):
+    """The container sees no server but its own, and has a home that it may not write to."""
+    with docker(there, "--cap-add=SYS_PTRACE", prefix=f"env PYTHONPATH={undumpable}"):
+        flags = ("--container", "llm", "--yes", "--json", "--no-sampling", "-o", tmp_path / "out")
+        assert_captured(there.run("capture", *flags), tmp_path / "out")
 
 
 def test_a_container_whose_user_has_no_home(rig, tmp_path):

@@ -10,6 +10,7 @@ import sqlite3
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import product
 
 import pytest
 
@@ -122,13 +123,13 @@ def assert_one_recording(result, folder):
     assert abs(boot_time_ns(folder / "node-1") - boot_time_ns(folder)) < STEP_NS
     assert kernels_span_ns(folder / "node-1") == pytest.approx(kernels_span_ns(folder), abs=STEP_NS, rel=0)
     assert [manifest_of(node)["stop"] for node in (folder, folder / "node-1")] == ["hold", "hold"]
+    assert [result.stderr.count(f"{node}: the server was held") for node in ("first", "second")] == [2, 2]
 
 
 def test_the_windows_cover_the_same_time_with_our_load_and_with_others(cluster, tmp_path):
-    for rig in cluster.rigs:  # two stops at once would find this folder
-        rig.before(
-            "stop", f"mkdir {tmp_path}/stopping || touch {tmp_path}/met; sleep 0.5; rmdir {tmp_path}/stopping"
-        )
+    alone = f"mkdir {tmp_path}/holding || touch {tmp_path}/met; sleep 0.5; rmdir {tmp_path}/holding"
+    for rig, command in product(cluster.rigs, ("start", "stop")):  # two holds at once would find that folder
+        rig.before(command, alone)
     assert_one_recording(cluster.capture(tmp_path / "own", "--json"), tmp_path / "own")
     with outside_client(cluster.server):
         assert_one_recording(cluster.capture(tmp_path / "busy", "--json", "--no-load"), tmp_path / "busy")
