@@ -5,7 +5,7 @@ from math import ceil
 
 import polars as pl
 
-from nsyspipe.analysis.account import Account
+from nsyspipe.analysis.intervals import DURATION, START
 from nsyspipe.analysis.steps.prefill import GRID_NOISE
 from nsyspipe.analysis.window import Window
 from nsyspipe.result import KERNEL_LINES, LINES, NS_PER_MS, Attribution, Group, Jump
@@ -19,17 +19,15 @@ _LAUNCHES = ("whole graph", "pieces", "eager")  # from the fewest launches to th
 
 def groups_in(window: Window, result: Attribution) -> list[Group]:
     """Decode steps by their batch, and prefills by the power of two that is nearest to their tokens."""
-    steps = pl.concat(
-        _sized(account, result).with_columns(index=index) for index, account in enumerate(window.accounts)
-    )
-    # Under tensor parallelism one rank may sample for all, and only that one tells the real batch.
-    told = steps.filter(pl.col("batch").is_not_null().any().over("index"))
-    steps = told if told.height else steps
+    steps = pl.concat(_sized(window, index, result) for index in range(len(window.accounts))).sort("at_ns")
+    steps = steps.with_columns(_told_by_any_rank(steps, "batch"), _told_by_any_rank(steps, "tokens"))
     if result.phase == "decode":
         steps = steps.with_columns(batch=_likely_batch(result)).with_columns(tokens=_likely_tokens(result))
         key = pl.coalesce("batch", pl.col("token_growth").round(1))
     else:
-        key = pl.coalesce("tokens", "norm_rows", "token_growth").round().log(2).round()
+        sent = result.tokens if result.tokens_source == "load" else None
+        steps = steps.with_columns(tokens=pl.coalesce("tokens", pl.lit(sent, pl.Float64), "norm_rows"))
+        key = pl.coalesce("tokens", "token_growth").round().log(2).round()
     keyed = steps.with_columns(key=key).sort("key", maintain_order=True)
     groups = [_group(each, _roles(window, each)) for each in keyed.partition_by("key", maintain_order=True)]
     return with_jumps(groups, result.phase)
@@ -94,12 +92,38 @@ def _growth(before: Group, group: Group, lines: Sequence[str]) -> float:
     return sum(group.ledger[line] - before.ledger[line] for line in lines)
 
 
-def _sized(account: Account, result: Attribution) -> pl.DataFrame:
+def _sized(window: Window, index: int, result: Attribution) -> pl.DataFrame:
+    account = window.accounts[index]
     # The drafts of a speculative step have other sizes than its verify pass.
     tokens = pl.lit(None, pl.Int64) if result.speculation else pl.col("tokens")
     return account.numbered.filter(account.phase.includes).select(
-        "number", "ms", "batch", "launch", "token_growth", "norm_rows", *LINES, tokens=tokens
+        *("number", "ms", "batch", "launch", "token_growth", "norm_rows", *LINES),
+        tokens=tokens,
+        index=index,
+        replica=min(account.group),
+        work=pl.col("token_growth").round(1),
+        at_ns=START + DURATION // 2 + window.shift_ns(index),
     )
+
+
+def _told_by_any_rank(steps: pl.DataFrame, size: str) -> pl.Series:
+    """One rank may sample for all, and only a pipeline's first stage embeds the tokens.
+
+    A rank that never tells the size takes it from the nearest step of one that does. The stages of a pipeline
+    run different micro-batches at a time, so a step with equal work comes first.
+    """
+    tells = pl.col(size).is_not_null().any().over("index")
+    nearest = [
+        steps.select("at_ns", *alike).join_asof(
+            steps.filter(tells).select("at_ns", *alike, size),
+            on="at_ns",
+            by=alike or None,
+            strategy="nearest",
+            check_sortedness=False,
+        )[size]
+        for alike in (["replica", "work"], ["work"], [])
+    ]
+    return steps.select(pl.when(tells).then(size).otherwise(pl.coalesce(*map(pl.lit, nearest)))).to_series()
 
 
 def _likely_batch(result: Attribution) -> pl.Expr:

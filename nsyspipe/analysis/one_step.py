@@ -8,7 +8,8 @@ from nsyspipe.errors import NsyspipeError
 from nsyspipe.result import LINES, NS_PER_MS, Excess, OneStep
 
 MOST_ROWS = 10
-SAME_STEP = 0.2  # ranks begin a step apart, so its length differs between them by up to this share
+FEWEST_FOR_HALF = 4  # the middle half of fewer steps has the slowest too
+SAME_STEP = 0.05  # ranks begin a step apart, so its length differs between them by up to this share
 _MS, _STEP = pl.col("ms"), pl.col("step")
 
 
@@ -20,8 +21,7 @@ def one_step(window: Window, step: int | str) -> OneStep:
     others = counted.filter(pl.col("number") != own)
     if others.is_empty():
         raise NsyspipeError(f"there is no other {account.phase.name} step to compare step {number} with.")
-    # The middle half has no outliers, and unlike one median step it has every kind of usual work.
-    typical = others.sort("ms", "number").slice(others.height // 4, others.height - others.height // 4 * 2)
+    typical = middle_half(counted if counted.height >= FEWEST_FOR_HALF else others)
     row = account.numbered.row(own, named=True)
     usual = typical.select(pl.col("ms", "batch", "tokens", *LINES).mean()).row(0, named=True)
 
@@ -61,20 +61,28 @@ def one_step(window: Window, step: int | str) -> OneStep:
     )
 
 
+def middle_half(steps: pl.DataFrame) -> pl.DataFrame:
+    """The typical steps. They have no outliers, and unlike one median step every kind of usual work."""
+    return steps.sort("ms", maintain_order=True).slice(
+        steps.height // 4, steps.height - steps.height // 4 * 2
+    )
+
+
 def _on_pacing_rank(window: Window, number: int) -> tuple[int, int]:
     """The rank that the others wait for in that step, and its own number for the step.
 
-    On the others, whatever it does shows only as `comm_wait`.
+    On the others, whatever it does shows only as `comm_wait`. It must have most of what sets the step
+    apart: ranks that share a card take turns to have the long one.
     """
     leader = next(index for index, each in enumerate(window.accounts) if each.rank == window.leader)
     chosen = window.accounts[leader].numbered.filter(number=number)
     middle_ns = chosen.select(START + DURATION // 2).item() + window.shift_ns(leader)
+    ms, usual_ms = chosen["ms"].item(), window.accounts[leader].counted["ms"].median()
+    slack_ms = max(SAME_STEP * ms, abs(ms - (usual_ms or ms)) / 2)
     waits = [(chosen["comm_wait"].item(), leader, number)]
     for index in window.accounts[leader].group - {leader}:
         at_ns, account = middle_ns - window.shift_ns(index), window.accounts[index]
         if account.counted.height > 1:
-            meanwhile = account.numbered.filter(
-                at_ns >= START, at_ns < END, (_MS / chosen["ms"].item() - 1).abs() < SAME_STEP
-            )
+            meanwhile = account.numbered.filter(at_ns >= START, at_ns < END, (_MS - ms).abs() < slack_ms)
             waits += [(wait_ms, index, own) for wait_ms, own in meanwhile["comm_wait", "number"].rows()]
     return min(waits)[1:]

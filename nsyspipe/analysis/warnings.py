@@ -136,9 +136,8 @@ def _about_steps(names: pl.DataFrame, accounts: Sequence[Account]) -> Iterator[N
             f"No {phase.name} step was found on {_ranks(stepless)}: left out of the means.",
         )
     if 0 < fewest < FEW_STEPS:
-        yield Notice(
-            "few_steps", f"Only {fewest} whole {phase.name} step(s) were recorded. Record a longer window."
-        )
+        steps = f"{fewest} whole {phase.name} step{'s' * (fewest > 1)}"
+        yield Notice("few_steps", f"The window holds only {steps}. Record a longer one.")
     if names.filter(pl.col("name").str.contains(_TRAINING)).height >= 2:
         yield Notice(
             "training",
@@ -210,7 +209,7 @@ def about_times(result: Attribution, accounts: Sequence[Account], manifest: Mani
     if pauses.len():
         yield Notice(
             "idle_or_stall",
-            f"{pauses.len()} pause(s) of {fmean(pauses) / NS_PER_MS:.0f} ms were taken for "
+            f"Pauses of {fmean(pauses) / NS_PER_MS:.0f} ms, {pauses.len()} in all, were taken for "
             "waits for requests and left out, since no prefill could show whether a new request followed. If "
             "requests were running, they are stalls: capture under nsyspipe's own load to find out.",
         )

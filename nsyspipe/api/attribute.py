@@ -104,6 +104,11 @@ def _sweep(
         )
     if len({manifest.phase for _, manifest in points}) > 1:
         raise NsyspipeError("some of these captures are of prefill and others of decode. Give one kind.")
+    if len({(manifest.server, manifest.model) for _, manifest in points}) > 1:
+        raise NsyspipeError(
+            "these captures are of different servers or models, so they make no sweep. Name one, or compare "
+            "two with `nsyspipe diff`."
+        )
     groups, stepless = [], []
     for folder, manifest in points:
         document, window = analysed([folder])
@@ -115,7 +120,7 @@ def _sweep(
     if groups:
         document, window = shown
     if stepless:
-        text = f"No step was found in {', '.join(stepless)}: left out. Attribute it alone to see why."
+        text = f"No step was found in {', '.join(stepless)}: left out. Attribute one alone to see why."
         document.warnings.append(Notice("sweep_incomplete", text))
     document.groups = with_jumps(groups, document.phase)
     return document, window

@@ -153,6 +153,32 @@ def test_batches_of_real_servers_are_counted_without_the_padding():
     assert (groups[-1].steps, jumps(groups)) == (12, {3: "graph"})
 
 
+@pytest.mark.parametrize(
+    ("capture", "phase"),
+    [
+        ("layouts/vllm_pp2_busy", "decode"),
+        ("layouts/vllm_pp2_busy", "prefill"),
+        ("servers/sglang_pp2", "decode"),
+    ],
+)
+def test_a_column_is_the_mean_of_all_ranks_whichever_tells_its_size(capture, phase):
+    result = nsyspipe.attribute(TRACES / capture, phase=phase, by="batch").document
+    [group] = result.groups
+    assert group.ledger == pytest.approx(result.ledger, abs=0.01 * result.step_ms)
+
+
+@pytest.mark.parametrize("name", ["sglang_hovering", "vllm_preempted"])
+def test_the_batch_is_the_windows_own_where_the_counters_differ(name):
+    result = nsyspipe.attribute(SERVERS / name, by="batch").document
+    requests = sum(group.batch * group.steps for group in result.groups)
+    assert result.batch == pytest.approx(requests / result.step_count) != 2
+
+
+def test_prefills_without_a_count_of_tokens_go_by_their_norms():
+    groups = nsyspipe.attribute(SERVERS / "sglang_graph_miss", phase="prefill", by="batch").document.groups
+    assert [(round(group.tokens), group.steps) for group in groups] == [(16, 2), (128, 1)]
+
+
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
@@ -179,6 +205,16 @@ def test_a_real_sweep():
     found = [(group.batch, group.tokens, group.launch) for group in groups]
     assert found == [(1, 1, "whole graph"), (3, 4, "whole graph"), (18, 18, "eager")]
     assert all(group.floor_ms < group.measured_ms and group.operators["qkv_proj"] for group in groups)
+
+
+def test_captures_of_different_models_make_no_sweep(tmp_path):
+    for batch, model in ((1, "small"), (8, "large")):
+        server = Server()
+        for _ in range(4):
+            decode(server, batch)
+        captured(server, tmp_path / model, batch=batch, model=model)
+    with pytest.raises(nsyspipe.NsyspipeError, match="different servers or models"):
+        nsyspipe.attribute(tmp_path)
 
 
 def test_one_measured_step_is_refused_for_a_sweep(cli, sweep):
@@ -265,6 +301,11 @@ def test_the_slowest_step_is_shown_on_the_rank_that_caused_it(tmp_path, late_ran
     assert (found.rank, found.ms - found.typical_ms) == (late_rank, pytest.approx(9, rel=0.03))
     assert (found.host[0].name, found.host[0].ms) == ("detokenize", pytest.approx(9, rel=0.03))
     assert sum(found.typical_ledger.values()) == pytest.approx(found.typical_ms)
+
+
+def test_the_slowest_step_is_slow_where_ranks_take_turns_on_a_card():
+    result = nsyspipe.attribute(SERVERS / "vllm_tp2_busy", step="slowest").document
+    assert result.step.typical_ms < result.step.ms == pytest.approx(result.max_ms, rel=0.01)
 
 
 def test_a_step_by_number_names_the_kernel_that_it_adds(tmp_path):
