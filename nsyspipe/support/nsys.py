@@ -137,18 +137,21 @@ def export(report: Path, target: Path, nsys: Path | None = None) -> None:
     except OSError as error:
         raise NsyspipeError(f"cannot read {report}: {error.strerror}. Check the path.") from error
     nsys = nsys or find_nsys()
-    with replacing(target, 0o600) as partial:
-        command = ["export", "-t", "sqlite", "-f", "true", "-q", "true", "-o", str(partial.absolute())]
-        try:
-            outcome = run_nsys(nsys, [*command, WITH_PYTHON_STACKS, str(report.absolute())], seconds)
-            if outcome.status != 0 and WITH_PYTHON_STACKS in outcome.output:  # an nsys without that flag
-                outcome = run_nsys(nsys, [*command, str(report.absolute())], seconds)
-        finally:
-            Path(f"{partial}-journal").unlink(missing_ok=True)  # an export that is killed leaves it
-        if outcome.status != 0 or not partial.stat().st_size:
+    # An nsys that is killed leaves a journal, and one that Ctrl-C orphans writes on. Both go with the folder.
+    with (
+        replacing(target, 0o600) as partial,
+        tempfile.TemporaryDirectory(prefix=partial.name, dir=partial.parent) as folder,
+    ):
+        written = Path(folder, "export.sqlite").absolute()
+        command = ["export", "-t", "sqlite", "-f", "true", "-q", "true", "-o", str(written)]
+        outcome = run_nsys(nsys, [*command, WITH_PYTHON_STACKS, str(report.absolute())], seconds)
+        if outcome.status != 0 and WITH_PYTHON_STACKS in outcome.output:  # an nsys without that flag
+            outcome = run_nsys(nsys, [*command, str(report.absolute())], seconds)
+        if outcome.status != 0 or not (written.exists() and written.stat().st_size):
             raise NsyspipeError(
                 f"{nsys} could not export {report}: {outcome.last_words}\n"
                 "The report is cut short, the disk is full, or a newer nsys recorded it: "
                 "copy it again, make room, or set NSYSPIPE_NSYS to an nsys at least as new."
             )
-        partial.chmod(0o600)
+        written.chmod(0o600)
+        written.replace(partial)

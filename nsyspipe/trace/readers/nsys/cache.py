@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -65,4 +66,4 @@ def _evict(folder: Path, in_use: Path) -> None:
             total += status.st_size
             stale = time.time() - status.st_atime > MAX_UNUSED_SECONDS
             if path != in_use and (stale or (total > MAX_CACHE_BYTES and path.suffix == ".sqlite")):
-                path.unlink()
+                (shutil.rmtree if path.is_dir() else os.unlink)(path)  # a killed export leaves a folder
