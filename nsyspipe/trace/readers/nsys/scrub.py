@@ -4,6 +4,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import sqlite_utils
+
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.trace.readers.nsys import rows
 from nsyspipe.trace.readers.nsys.export import Export, open_export
@@ -34,13 +36,13 @@ _VERSIONS = "name like 'EXPORT_PRODUCT_VERSION' or name like 'EXPORT_SCHEMA_VERS
 def scrub_export(path: Path, labels: RankLabels, target: Path) -> None:
     with open_export(path) as export:
         try:
-            with closing(sqlite3.connect(target.absolute().as_uri(), uri=True)) as database, database:
-                _copy_export(labels, export, database)
+            with closing(sqlite3.connect(target.absolute().as_uri(), uri=True)) as connection, connection:
+                _copy_export(labels, export, sqlite_utils.Database(connection, execute_plugins=False))
         except sqlite3.Error as error:
             raise NsyspipeError(f"cannot write the copy of {path}: {error}. Check the disk.") from error
 
 
-def _copy_export(labels: RankLabels, export: Export, database: sqlite3.Connection) -> None:
+def _copy_export(labels: RankLabels, export: Export, database: sqlite_utils.Database) -> None:
     database.execute("pragma journal_mode = off")
     database.execute("attach ? as raw", [export.uri])
     pids = ", ".join(map(str, [rows.NO_PROCESS, *labels.numbers]))
@@ -62,18 +64,16 @@ def _copy_export(labels: RankLabels, export: Export, database: sqlite3.Connectio
             f"create table main.{table} as select {', '.join(columns)} from raw.{table} where {where}"
         )
         strings += [f"select {column} from main.{table}" for column in columns if column in _STRING_COLUMNS]
-    database.execute("create table main.StringIds (id integer primary key, value text)")
+    database.table("StringIds").create({"id": int, "value": str}, pk="id")
     if strings:
         named = " union ".join(strings)
         database.execute(
             f"insert into main.StringIds select id, value from raw.StringIds where id in ({named})"
         )
-    database.execute("create table main.PROCESSES (pid integer, name text)")
-    database.executemany(
-        "insert into main.PROCESSES values (?, ?)", [(p, labels.title(p)) for p in labels.numbers]
-    )
+    processes = database.table("PROCESSES").create({"pid": int, "name": str})
+    processes.insert_all({"pid": pid, "name": labels.title(pid)} for pid in labels.numbers)
     if labels.samples:
-        database.execute(f"create table main.{SCRUBBED} as select ? as value", [encode(labels.samples)])
+        database.table(SCRUBBED).insert({"value": encode(labels.samples)})
     # This tells the reader that they were traced, so a rank without kernels is still missed.
     database.execute(
         "create table main.TARGET_INFO_CUDA_CONTEXT_INFO as select pid as processId from main.PROCESSES"
