@@ -122,8 +122,8 @@ class Process:
         """The CPU time of its threads with such a name."""
         return sum(int(fields[11]) + int(fields[12]) for fields in self._thread_stats(thread_prefix))
 
-    def sleeps(self, thread_prefix: str) -> bool:
-        return all(fields[0] == "S" for fields in self._thread_stats(thread_prefix))
+    def thread_states(self, thread_prefix: str) -> set[str]:
+        return {fields[0] for fields in self._thread_stats(thread_prefix)}
 
     def ancestry(self) -> Iterator["Process"]:
         """Itself, then its parent, and so on."""

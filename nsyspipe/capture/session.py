@@ -126,11 +126,12 @@ def _is_event_file(link: Path) -> bool:
 def _await_start_handlers(processes: Sequence[Process]) -> None:
     """In each process one thread opens the event file, turns CUPTI on, and sleeps again."""
     deadline, calm = time.monotonic() + HANDLER_SECONDS, 0
-    unopened = list(processes)
+    unopened = [process for process in processes if process.thread_states(SETTLING_THREADS)]
     while calm < CALM_CHECKS and time.monotonic() < deadline:
         time.sleep(0.01)
         unopened = [process for process in unopened if not _event_file(process.pid)]
-        calm = calm + 1 if not unopened and all(p.sleeps(STARTING_THREAD) for p in processes) else 0
+        awake = any(process.thread_states(STARTING_THREAD) - {"S"} for process in processes)
+        calm = 0 if unopened or awake else calm + 1
 
 
 def _await_cupti(processes: Sequence[Process]) -> None:

@@ -1,6 +1,6 @@
 """Capture busy real servers again and again, and print the figures of docs/verified.md.
 
-    python -m tests.gpu.soak [--lanes N] [--captures N] [--seconds S] KIND[=SERVERS][@NSYS]...
+    python -m tests.gpu.soak [--lanes N] [--captures N] [--seconds S] [--nice N] KIND[=SERVERS][@NSYS]...
 
 Install the kit of servers/README.md first. Each lane starts a server, keeps it busy with clients that know
 nothing of the captures, captures it several times, and goes on to the next. The first capture attaches.
@@ -58,7 +58,8 @@ def say(**figures):
 
 def capture(server, number, out):
     seconds = LATER_SECONDS if number else FIRST_SECONDS
-    seconds *= 2 if server.one_card else 1  # ranks that take turns on a card have long steps
+    seconds *= 4 if server.one_card else 1  # ranks that take turns on a card have long steps
+    began = time.monotonic()
     status = server.capture(
         str(number), "--no-load", "--seconds", seconds, "--json", env=server.env, seconds=100
     )
@@ -77,9 +78,11 @@ def capture(server, number, out):
         "server": server.name,
         "attached": "attaching to" in told,
         "status": status,
+        "seconds": round(time.monotonic() - began),
         "crashed": "nsys itself has crashed" in said,
         "well": "The server is well" in told,
         "held_s": held,  # at the start and at the stop
+        "steps": steps,
         "kernels": round(steps * sum(kernel["calls"] for kernel in result.get("kernels", ()))),
         "warnings": [warning["id"] for warning in result.get("warnings", ())],
     }
@@ -94,10 +97,11 @@ def soak(server, options):
         if not up:
             return captures, None
         measure(server, batch=3, tokens=10)  # compiles the kernels
+        os.setpriority(os.PRIO_PGRP, server.pid, options.nice)
         with traffic(server, SLOW_CLIENTS if server.one_card else CLIENTS) as seen:
             while len(captures) < options.captures and time.monotonic() < options.deadline:
                 captures.append(capture(server, len(captures), options.out))
-                say(**captures[-1])
+                say(**captures[-1], requests=len(seen.answers), dropped=seen.dropped)
         say(server=server.name, requests=len(seen.answers), dropped=seen.dropped)
     return captures, seen
 
@@ -139,6 +143,7 @@ def main():
     parser.add_argument("--lanes", type=int, default=8)
     parser.add_argument("--captures", type=int, default=5, help="of each server")
     parser.add_argument("--seconds", type=float, default=3600, help="begin no capture after so long")
+    parser.add_argument("--nice", type=int, default=0, help="for the servers, if they take every core")
     options = parser.parse_args()
     options.deadline = time.monotonic() + options.seconds
     options.last_start = options.deadline - 60
