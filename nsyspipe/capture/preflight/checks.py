@@ -66,7 +66,11 @@ def suitable_driver(nsys: Path, gpus: Gpus) -> str:
 
 
 def compiler() -> str:
-    agent.build()
+    if os.statvfs(library := agent.build()).f_flag & os.ST_NOEXEC:
+        raise NsyspipeError(
+            f"the agent cannot be loaded from {library.parent}, which is mounted noexec. Where the server "
+            "runs, set XDG_CACHE_HOME to a folder that allows programs (in Docker: `--tmpfs /tmp:exec`)."
+        )
     return "the agent builds"
 
 

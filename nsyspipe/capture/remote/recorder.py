@@ -20,6 +20,7 @@ from nsyspipe.capture.preflight.doctor import check
 from nsyspipe.capture.processes import descendants, read_process
 from nsyspipe.capture.remote.channel import INTERRUPTED, SILENCE_SECONDS, Channel, Message
 from nsyspipe.capture.request import Progress, Request
+from nsyspipe.capture.server.client import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from nsyspipe.capture.stop import watchdog
 from nsyspipe.capture.take import TakeFailed, take
 from nsyspipe.capture.tree import find_tree
@@ -165,6 +166,9 @@ def serve(orders: IO[bytes], answers: IO[bytes], scratch: Path) -> None:
     caller.send("ready", folder=str(folder))
     while order := caller.receive(*JOBS):
         os.environ.update(order["environment"])
+        # nsys records every process's environment. This leaves the keys in `os.environ`, and in no child's.
+        os.unsetenv(API_KEY_VARIABLE)
+        os.unsetenv(ADMIN_KEY_VARIABLE)
         progress = _Forwarded(caller)
         if order["nodes"] > 1:  # alone, a stop need not wait for the near side's word
             progress.nodes = _OtherNodes(caller, order["nodes"], order["index"])

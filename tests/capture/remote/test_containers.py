@@ -117,7 +117,8 @@ def assert_captured(result, folder):
     assert manifest_of(folder)["stop"] == "hold"
 
 
-def test_podman_behind_ssh(there, sshd, tmp_path):
+def test_podman_behind_ssh(there, sshd, tmp_path, monkeypatch):
+    monkeypatch.setenv("NSYSPIPE_ADMIN_KEY", "a-key-of-this-side")
     names = ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF", "DOCKER_HOST")
     with podman(there) as pid:
         for engine in filter(shutil.which, ("podman", "docker")):
@@ -126,6 +127,7 @@ def test_podman_behind_ssh(there, sshd, tmp_path):
             (sshd / "bin" / engine).chmod(0o755)
         flags = ("--host", "box", "--yes", "--json")
         assert_captured(there.capture(pid, tmp_path / "out", *flags, "--container", "llm"), tmp_path / "out")
+        assert b"a-key-of-this-side" not in (tmp_path / "out/trace.sqlite").read_bytes()
         # The server is pid 1 there, and has adopted the session's processes.
         code = "from nsyspipe.capture.tree import find_tree; print(find_tree(1).processes)"
         tree = subprocess.check_output(
@@ -169,9 +171,11 @@ def test_docker_with_the_capability_and_a_server_that_is_found(there, tmp_path, 
         assert_captured(there.run("capture", *flags), tmp_path / "out")
 
 
-def test_a_container_whose_user_has_no_home(rig, tmp_path):
+@pytest.mark.parametrize(("mount", "status"), [("exec", "ok"), ("noexec", "warning")])
+def test_a_container_whose_user_has_no_home(rig, mount, status):
     need("podman", "runc", "/usr/bin/python3")
-    flags = ["-d", "--name=llm", "--network=none", "--user=4321", "--env=HOME=/none"]
+    flags = ["-d", "--name=llm", "--network=none", "--user=4321", "--env=HOME=/proc/none"]
+    flags += [f"--tmpfs=/scratch:{mount},mode=1777", "--env=TMPDIR=/scratch"]
     if subprocess.run(
         ["podman", "run", *flags, "--rootfs", "/:O", "sleep", "99"], capture_output=True
     ).returncode:
@@ -182,7 +186,7 @@ def test_a_container_whose_user_has_no_home(rig, tmp_path):
         )
     finally:
         subprocess.run(["podman", "rm", "-f", "-t", "0", "llm"], capture_output=True)
-    assert {check["name"]: check["status"] for check in json.loads(ran.stdout)["checks"]}["compiler"] == "ok"
+    assert {each["name"]: each["status"] for each in json.loads(ran.stdout)["checks"]}["compiler"] == status
 
 
 def test_lxc(there, tmp_path):
