@@ -1,4 +1,7 @@
-"""The outputs that README.md and docs/attribute.md show. `python -m tests.examples` rewrites them."""
+"""The outputs of `attribute` that the docs show. `python -m tests.examples` rewrites them.
+
+An excerpt has `...` for what it leaves out. Its parts are whole sections, found again by their first word.
+"""
 
 import io
 import os
@@ -11,8 +14,22 @@ from unittest import mock
 from nsyspipe.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs" / "attribute.md"]
+PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("attribute", "steps", "method"))]
 EXAMPLE = re.compile(r"(?<=```console\n)\$ nsyspipe (attribute traces/[^\n]*)\n.*?(?=```)", re.DOTALL)
+
+
+def excerpt(output, shown):
+    parts = shown.split("...\n")
+    if len(parts) == 1:
+        return output
+    sections = output.split("\n\n")
+    openings = [section.split()[0] for section in sections]
+
+    def again(part):
+        first = openings.index(part.split()[0])
+        return "\n\n".join(sections[first : first + 1 + part.count("\n\n")]) + "\n"
+
+    return "...\n".join(part and again(part) for part in parts)
 
 
 def refreshed(page):
@@ -26,7 +43,8 @@ def refreshed(page):
             redirect_stdout(io.StringIO()) as out,
         ):
             assert main(shlex.split(example[1])) == 0
-        return f"$ nsyspipe {example[1]}\n{out.getvalue()}"
+        command, shown = example[0].split("\n", 1)
+        return f"{command}\n{excerpt(out.getvalue(), shown)}"
 
     text, examples = EXAMPLE.subn(rerun, page.read_text(encoding="utf-8"))
     assert examples

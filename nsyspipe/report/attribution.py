@@ -9,7 +9,7 @@ from nsyspipe.report import summary, views
 from nsyspipe.report.document import Part, Section, Table, count, ms
 from nsyspipe.report.operators import operators
 from nsyspipe.report.summary import EVERYTHING, Room
-from nsyspipe.report.wording import BLOCK_NAMES, CAUSES
+from nsyspipe.report.wording import BLOCK_NAMES, CAUSES, site_name
 from nsyspipe.result import KERNEL_LINES, LINES, Attribution
 
 TOP_KERNELS = 3
@@ -26,10 +26,10 @@ _LEFT_OUT = {
 
 def answer(result: Attribution, room: Room = EVERYTHING) -> list[Section]:
     """On one screen, a view that was asked for takes the place of the ledger and the operators."""
-    asked = views.asked_for(result, full=room is EVERYTHING)
+    asked = views.asked_for(result, room)
     usual = [
         summary.ledger(result, room),
-        operators(result, room.operators, with_floors=room == EVERYTHING),
+        operators(result, room.operators, with_floors=room is EVERYTHING),
     ]
     return _with_content(
         summary.headline(result),
@@ -100,7 +100,8 @@ def _floor(result: Attribution) -> Iterator[str]:
             for size in (("batch", "context") if floor.phase == "decode" else ("tokens",))
         )
         ways = {"DP": floor.dp, "PP": floor.pp}
-        parallel = "".join(f" {name}{size}" for name, size in ways.items() if size > 1)
+        parallel = " (assumed)" * ("tp" in floor.assumed)
+        parallel += "".join(f" {name}{size}" for name, size in ways.items() if size > 1)
         yield (
             f"Floor: {floor.floor_ms:.2f} ms at {sizes}, TP{floor.tp}{parallel}, so the efficiency is "
             f"{floor.efficiency:.1%}."
@@ -112,9 +113,7 @@ def host_gaps(result: Attribution) -> Section | None:
         return None
     causes = ", ".join(f"{ms(result.host_gap[key])} ms in {label}" for key, label in CAUSES.items())
     rows = [["the host was in", "ms"]]
-    for site in result.host_sites[:TOP_HOST_ROWS]:
-        name = short_name(site.name or "outside any NVTX range")
-        rows.append([name if site.kind == "cuda_call" else f"host code: {name}", ms(site.ms)])
+    rows += [[site_name(site), ms(site.ms)] for site in result.host_sites[:TOP_HOST_ROWS]]
     parts: list[Part] = [f"{causes}.", Table(rows, "~>")]
     if result.host_gap["graph_launch"] > 0.05 * result.step_ms > result.unexplained.graphs_without_nodes:
         parts.append("Tracing a graph's nodes slows its launch, so the time in graph launches is no finding.")

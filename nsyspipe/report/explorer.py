@@ -8,6 +8,7 @@ import polars as pl
 from nsyspipe.analysis.findings.wording import where
 from nsyspipe.analysis.intervals import END, START, position_in
 from nsyspipe.analysis.kernels.symbols import short_name
+from nsyspipe.analysis.one_step import middle_half
 from nsyspipe.analysis.window import RankEvents, Window
 from nsyspipe.report.activities import ACTIVITY, events_of
 from nsyspipe.report.lanes import packed_lanes
@@ -25,7 +26,11 @@ def explorer(result: Attribution, window: Window) -> dict[str, Any]:
     steps = _steps(window, window.events([rank.rank for rank in result.ranks].index(window.leader)))
     activities, events, loads = _read_ranks(result, window, steps)
     typical = window.typical if window.typical is not None else steps["step"][0]
-    clicks = {key: _click(mark, activities, steps, loads, typical) for key, mark in marks(result).items()}
+    clicks = {
+        key: _click(mark, activities, steps, loads, typical)
+        | {"has_means": mark.kind in (None, result.phase)}
+        for key, mark in marks(result).items()
+    }
     first = result.step.number if result.step else typical
     wanted = [first, typical, window.slowest, *(click["step"] for click in clicks.values())]
     steps = _within_limits(steps, loads, [number for number in wanted if number is not None])
@@ -37,12 +42,20 @@ def explorer(result: Attribution, window: Window) -> dict[str, Any]:
         "leader": window.leader,
         "first": first,
         "typical": window.typical,
+        "typical_means": _typical_means(result, window),
         "slowest": window.slowest,
         "cut_ns": min(cut_ns, default=None),
         "activities": list(_described(activities.sort("activity"), result)),
         "marks": clicks,
         "lanes": packed_lanes({r: e.filter(START < min(cut_ns)) if cut_ns else e for r, e in kept.items()}),
     }
+
+
+def _typical_means(result: Attribution, window: Window) -> dict[str, Any] | None:
+    """What `--step` compares a step with."""
+    typical = middle_half(window.steps.filter(rank=window.leader, kind=result.phase))
+    means = typical.select(pl.col("ms").mean(), ledger=pl.struct(pl.col(LINES).mean().round(4)))
+    return means.row(0, named=True) if typical.height else None
 
 
 def _read_ranks(

@@ -38,7 +38,7 @@ def _cell(cell: Cell, side: str, tag: str) -> str:
         style = f"width:{BAR_EM * cell.filled:.2f}em;height:.9em;background:{PALETTE[cell.colour]}"
         return f'<{tag}><div style="{style}"></div></{tag}>'
     align = "right" if side == ">" else "left"
-    return f'<{tag} style="text-align:{align};white-space:pre">{_text(cell)}</{tag}>'
+    return f'<{tag} style="text-align:{align};white-space:pre;padding:.1em .5em">{_text(cell)}</{tag}>'
 
 
 def _prose(text: str) -> str:

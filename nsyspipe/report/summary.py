@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from nsyspipe.analysis.kernels.symbols import short_name
 from nsyspipe.analysis.overhead import missed_ms
 from nsyspipe.report.document import Bar, Cell, Item, Part, Section, Table, brief_ms, count, ms
-from nsyspipe.report.wording import CAUSES, percent
+from nsyspipe.report.wording import CAUSES, percent, site_name
 from nsyspipe.result import LINES, Attribution, Finding
 from nsyspipe.servers import server_named
 
@@ -26,6 +26,9 @@ class Room:
     evidence_lines: int | None = None  # for each later finding
     ledger_rows: int = ALL
     operators: int = ALL
+    columns: int = ALL  # of batches or of a sweep
+    jumps: int = ALL
+    view_rows: int = ALL  # the ledger's lines in those columns, or in one step
     warnings: int = ALL  # that are spelled out
     warning_lines: int | None = None
 
@@ -45,6 +48,10 @@ def answer(result: Attribution) -> str:
     if not (floor := result.floor) or not floor.floor_ms:
         return f"{text}."
     times = step_ms / floor.floor_ms
+    if times < 1:
+        return (
+            f"{text}, less than its floor of {brief_ms(floor.floor_ms)} ms: check the model, GPU and sizes."
+        )
     return f"{text}, {times:.{1 if times < 9.95 else 0}f} times its floor of {brief_ms(floor.floor_ms)} ms."
 
 
@@ -75,18 +82,25 @@ def _circumstances(result: Attribution) -> Iterator[str]:
 
 
 def _sizes(result: Attribution) -> Iterator[str]:
-    """As the floor took them, so that an assumption shows."""
+    """With what the floor took instead, so that an assumption or a flag shows."""
     floor = result.floor
     known = (
         {"batch": result.batch, "context": None} if result.phase == "decode" else {"tokens": result.tokens}
     )
     for name, size in known.items() if result.step_count else ():
+        note = ""
         if floor and (name in floor.assumed or not size):
-            size = getattr(floor, name)
-        if size:
-            figure = f"{round(size, 1 if size < 100 else None):,}".removesuffix(".0")
-            text = f"{figure} tokens" if name == "tokens" else f"{name} {figure}"
-            yield text + " (assumed)" * bool(floor and name in floor.assumed)
+            size, note = getattr(floor, name), " (assumed)" * (name in floor.assumed)
+        # The floor's size is that of all replicas, and some may be idle.
+        elif floor and size and not size - 1 < getattr(floor, name) < (size + 1) * floor.dp:
+            note = f" ({getattr(floor, name):,} in the floor)"
+        if not size:
+            continue
+        figure = f"{round(size, 1 if size < 100 else None):,}".removesuffix(".0")
+        if name != "tokens":
+            yield f"{name} {figure}{note}"
+        elif size > 1 or note:
+            yield "at least " * (result.tokens_source == "norms") + f"{figure} token{'s' * (size > 1)}{note}"
 
 
 def finding_name(finding: Finding) -> str:
@@ -140,7 +154,9 @@ def ledger(result: Attribution, room: Room = EVERYTHING) -> Section:
         )
     marks = [f"line {line}" for line in shown]
     title = f"Ledger of the whole window: {brief_ms(result.step_ms)} ms"
-    if result.step_count:
+    if result.step_count == 1:
+        title = f"Ledger of one traced step: {brief_ms(result.step_ms)} ms"
+    elif result.step_count:
         title = (
             f"Ledger of {count(result.step_count, 'traced step')}: mean {brief_ms(result.step_ms)} ms, "
             f"p50 {brief_ms(result.p50_ms)}, p99 {brief_ms(result.p99_ms)}"
@@ -152,7 +168,7 @@ def _largest_on(result: Attribution, line: str) -> str:
     if line == "host_gap":
         site = next(iter(result.host_sites), None)
         if site and site.name and 2 * site.ms > result.ledger[line]:
-            return short_name(site.name)
+            return site_name(site)
         return CAUSES[max(CAUSES, key=result.host_gap.__getitem__)]
     if kernels := result.kernels_on(line):
         return short_name(kernels[0][0].name)

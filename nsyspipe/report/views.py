@@ -4,19 +4,25 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nsyspipe.analysis.kernels.symbols import short_name
 from nsyspipe.report.document import Bar, Cell, Item, Part, Section, Table, brief_ms, count, ms
+from nsyspipe.report.summary import EVERYTHING, LEAST_MS, Room
 from nsyspipe.report.wording import CAUSES, operator_name
 from nsyspipe.result import LINES, Attribution, Excess, Group, OneStep
+from nsyspipe.support.text import shorten
 
-MOST_COLUMNS, MOST_LINES = 6, 6  # on one screen
-LEAST_MS = 0.0005  # less prints as zero
+MOST_COLUMNS = 6  # in one table
 NOTABLE = 0.1  # of a difference between two steps: a smaller part of it is not named
 _LAUNCHES = {"whole graph": "graph", "pieces": "pieces", "eager": "eager"}
 _RUNS = {"whole graph": "in one graph", "pieces": "in graph pieces", "eager": "without a graph"}
 
 
-def asked_for(result: Attribution, full: bool = False) -> list[Section]:
+def asked_for(result: Attribution, room: Room) -> list[Section]:
     """What `--by`, `--step` or a sweep's folder asks for."""
-    return [*groups(result, full), *([one_step(result.step, full)] if result.step else [])]
+    found = (
+        groups(result, room),
+        operators_of_groups(result) if room is EVERYTHING else None,
+        one_step(result.step, room) if result.step else None,
+    )
+    return [section for section in found if section]
 
 
 def per_token(result: Attribution) -> Section | None:
@@ -30,8 +36,9 @@ def speculation(result: Attribution) -> Section | None:
     text = "The drafts do not run on the GPU: the whole step verifies."
     if found.draft_ms:
         text = (
-            f"Draft: {brief_ms(found.draft_ms)} ms of GPU work, {brief_ms(found.draft_gap_ms)} idle. "
-            f"Verify: {brief_ms(found.verify_ms)} ms of GPU work, {brief_ms(found.verify_gap_ms)} idle."
+            f"While traced, draft: {brief_ms(found.draft_ms)} ms of GPU work, "
+            f"{brief_ms(found.draft_gap_ms)} idle; "
+            f"verify: {brief_ms(found.verify_ms)} ms of GPU work, {brief_ms(found.verify_gap_ms)} idle."
         )
     if found.tokens_per_step and found.token_ms:
         title = f"{found.tokens_per_step:.2f} tokens a step, so {brief_ms(found.token_ms)} ms a token"
@@ -55,27 +62,45 @@ def first_token(result: Attribution) -> Section | None:
     return Section(f"Time to the first token: {brief_ms(found.measured_ms)} ms, untraced", [text])
 
 
-def groups(result: Attribution, full: bool = False) -> list[Section]:
+def groups(result: Attribution, room: Room = EVERYTHING) -> Section | None:
     """A column for each group. One screen has the ends, the jumps, and the groups with the most steps."""
     if not (every := result.groups):
-        return []
+        return None
     inner = sorted(every[1:-1], key=lambda group: (-(group.jump.ms if group.jump else 0), -group.steps))
-    shown = every if full else [each for each in every if each not in inner[MOST_COLUMNS - 2 :]]
+    shown = [each for each in every if each not in inner[room.columns - 2 :]]
     name = group_namer(result)
-    parts: list[Part] = [
-        _table(result, shown[first : first + MOST_COLUMNS], full)
-        for first in range(0, len(shown), MOST_COLUMNS)
-    ]
+    parts: list[Part] = [_table(result, some, room) for some in _in_tables(shown)]
     parts += _growth(every, name)
     jumps = sorted((each for each in every if each.jump), key=lambda each: -each.jump.ms if each.jump else 0)
-    parts += [_jump(each, name) for each in (jumps if full else jumps[:2])]
+    parts += [_jump(each, name) for each in jumps[: room.jumps]]
     by = "tokens" if result.phase == "prefill" else "batch"
     title = (
         f"Sweep of {count(len(every), 'capture')} (the rest is about the last)"
         if every[0].capture
         else f"Steps by {by}"
     )
-    return [Section(title + f", {len(shown)} of {len(every)} shown" * (len(shown) < len(every)), parts)]
+    return Section(title + f", {len(shown)} of {len(every)} shown" * (len(shown) < len(every)), parts)
+
+
+def operators_of_groups(result: Attribution) -> Section | None:
+    roles = dict.fromkeys(
+        role
+        for group in reversed(result.groups)
+        for role, each in group.operators.items()
+        if each >= LEAST_MS
+    )
+
+    def table(shown: Sequence[Group]) -> Table:
+        rows = [
+            [operator_name(role), *(ms(group.operators.get(role, 0.0)) for group in shown)] for role in roles
+        ]
+        return Table([*_size_rows(result, shown), *rows], "<" + ">" * len(shown))
+
+    return Section("The same by operator", [*map(table, _in_tables(result.groups))]) if roles else None
+
+
+def _in_tables(shown: Sequence[Group]) -> list[Sequence[Group]]:
+    return [shown[first : first + MOST_COLUMNS] for first in range(0, len(shown), MOST_COLUMNS)]
 
 
 def _whole(value: float | None) -> str:
@@ -102,7 +127,13 @@ def group_namer(result: Attribution) -> Callable[[Group], str]:
     )
 
 
-def _table(result: Attribution, shown: Sequence[Group], full: bool) -> Table:
+def _size_rows(result: Attribution, shown: Sequence[Group]) -> list[list[Cell]]:
+    labels = {"tokens": "tokens, at least"} if result.tokens_source == "norms" else {}
+    sizes = _sizes(result).items()
+    return [[labels.get(name, name), *(_whole(size(group)) for group in shown)] for name, size in sizes]
+
+
+def _table(result: Attribution, shown: Sequence[Group], room: Room) -> Table:
     def row(label: str, cell: Callable[[Group], str]) -> list[Cell]:
         return [label, *map(cell, shown)]
 
@@ -110,10 +141,8 @@ def _table(result: Attribution, shown: Sequence[Group], full: bool) -> Table:
         if any(values):
             yield [label, *map(ms, values)]
 
-    rows: list[list[Cell]] = [
-        [name, *(_whole(size(group)) for group in shown)] for name, size in _sizes(result).items()
-    ]
-    if full or not shown[0].capture:
+    rows = _size_rows(result, shown)
+    if room is EVERYTHING or not shown[0].capture:
         rows.append(row("steps", lambda group: f"{group.steps:,}"))
     rows.append(row("launched as", lambda group: _launched(group, result.phase)))
     measured = "first token ms" if result.phase == "prefill" else "measured ms"
@@ -122,16 +151,11 @@ def _table(result: Attribution, shown: Sequence[Group], full: bool) -> Table:
     rows += times("traced step ms", [group.step_ms for group in shown])
     largest = {line: max(group.ledger[line] for group in result.groups) for line in LINES}
     lines = sorted((line for line in LINES if largest[line] >= LEAST_MS), key=lambda line: -largest[line])
-    listed = lines if full or len(lines) <= MOST_LINES else lines[: MOST_LINES - 1]
+    listed = lines if len(lines) <= room.view_rows else lines[: room.view_rows - 1]
     for line in listed:
         rows += times(f"  {line}", [group.ledger[line] for group in shown])
     rest = lines[len(listed) :]
     rows += times(f"  {len(rest)} more", [sum(group.ledger[line] for line in rest) for group in shown])
-    if full:
-        roles = dict.fromkeys(role for group in reversed(result.groups) for role in group.operators)
-        rows += [row("by operator", lambda _: "")] * bool(roles)
-        for role in roles:
-            rows += times(f"  {operator_name(role)}", [group.operators.get(role, 0.0) for group in shown])
     return Table(rows, "<" + ">" * len(shown))
 
 
@@ -154,7 +178,7 @@ def _growth(every: Sequence[Group], name: Callable[[Group], str]) -> Iterator[It
                 Excess(operator_name(role), each, first.operators.get(role, 0))
                 for role, each in last.operators.items()
             ]
-            text += _chiefly(". Of the operators, ", roles, change_ms)
+            text += _chiefly(". By operator: ", roles, change_ms)
         yield Item("Growth:", f"{text}.")
     # The rest of the report is about the last capture, and has its findings.
     if others := [each for each in every if each.finding and each.finding != last.finding]:
@@ -182,7 +206,7 @@ def _jump(group: Group, name: Callable[[Group], str]) -> Item:
     return Item("Jump:", f"{name(group).capitalize()} {text}", "problem")
 
 
-def one_step(step: OneStep, full: bool = False) -> Section:
+def one_step(step: OneStep, room: Room = EVERYTHING) -> Section:
     change_ms = step.ms - step.typical_ms
     changes = {line: step.ledger[line] - step.typical_ledger[line] for line in LINES}
     lines = [line for line in LINES if max(step.ledger[line], step.typical_ledger[line]) >= LEAST_MS]
@@ -194,10 +218,10 @@ def one_step(step: OneStep, full: bool = False) -> Section:
             line,
             ms(step.ledger[line]),
             ms(step.typical_ledger[line]),
-            f"{changes[line]:+.3f}",
+            f"{changes[line]:+z.3f}",
             Bar(abs(changes[line]) / largest_ms, line),
         ]
-        for line in (lines if full else lines[:MOST_LINES])
+        for line in lines[: room.view_rows]
     ]
     parts: list[Part] = [*_differences(step), Table(rows, "<>>><", [f"line {row[0]}" for row in rows[1:]])]
     lists = {
@@ -213,7 +237,7 @@ def one_step(step: OneStep, full: bool = False) -> Section:
 
 
 def _place(name: str) -> str:
-    return CAUSES.get(name) or short_name(name)
+    return CAUSES.get(name) or shorten(name, 60)
 
 
 def _differences(step: OneStep) -> Iterator[str]:

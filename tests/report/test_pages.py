@@ -153,7 +153,17 @@ def test_a_finding_leads_to_a_step_that_shows_it(open_page, capture, finding, le
     click(page, f".finding:has(b:text-is('{finding}'))")
     assert least_ms < span_ms(page) < most_ms
     assert ("prefill" in page.inner_text("#step-title")) == ("prefill" in finding)
-    assert list(marked_table(page).values())[-1][2] > span_ms(page) / 2
+    assert list(marked_table(page).values())[-1][-1] > span_ms(page) / 2
+
+
+def test_interfering_prefills_list_their_own_kernels_and_no_means_of_decode(open_page):
+    page = open_page(page_of(nsyspipe.attribute(TRACES / "servers" / "sglang_mixed")))
+    click(page, ".finding:has(b:text-is('prefill_interference'))")
+    names = marked_table(page)
+    assert ("_fwd_kernel" in names, "_fwd_grouped_kernel_stage1" in names) == (True, False)
+    assert {len(figures) for figures in names.values()} == {1}
+    click(page, '[data-mark="line attention"]')
+    assert {len(figures) for figures in marked_table(page).values()} == {3}
 
 
 def test_a_click_on_a_step_shows_it(open_page):
@@ -255,6 +265,9 @@ def test_groups_and_a_chosen_step_are_on_the_page(open_page):
     assert totals.to_list() == pytest.approx([group.step_ms for group in document.groups])
     assert f"{document.groups[-1].ledger['host_gap']:.3f}" in page.inner_text("section:has(#groups)")
     assert span_ms(page) == pytest.approx(document.step.ms)
+    assert f"{document.step.typical_ms:.2f} ms" in page.inner_text("#step-note")
+    page.click("section:has(#groups) summary")
+    assert f"{document.groups[-1].operators['qkv_proj']:.3f}" in page.inner_text("section:has(#groups)")
 
 
 def test_speculation_is_on_the_page(open_page):

@@ -19,7 +19,7 @@ import nsyspipe
 from nsyspipe.report.document import Bar, Section, Table
 from nsyspipe.report.screen import SCREEN_LINES, one_screen
 from nsyspipe.report.terminal import as_text
-from nsyspipe.result import LINES, Finding, Notice
+from nsyspipe.result import LINES, Finding, Jump, Notice, Speculation
 from tests.builder import MS, US, Model, Op, Server, step
 from tests.samples import TRACES
 from tests.simulated_glm5 import simulate
@@ -62,8 +62,9 @@ def test_every_recording_fits_with_its_whole_first_cure(path):
     fitted(result, 60)
     if result.step_count and path.parent.name == "servers":
         asked = nsyspipe.attribute(path, by="batch", step="slowest").document
-        fitted(replace(asked, step=None), 80)
-        fitted(replace(asked, groups=[]), 80)
+        for width in (60, 80):
+            fitted(replace(asked, step=None), width)
+            fitted(replace(asked, groups=[]), width)
 
 
 @pytest.mark.slow
@@ -106,6 +107,39 @@ def test_any_number_of_findings_and_warnings_fits(result, width, length):
     screen = "".join(fitted(crowded, width))
     assert "fault_0" in screen
     assert "arning" in screen
+
+
+@pytest.mark.parametrize("width", [60, 80, 120])
+def test_a_large_sweep_fits_with_its_ends_and_its_largest_jump(width):
+    result = nsyspipe.attribute(TRACES / "layouts" / "sglang_sweep").document
+    groups = [
+        replace(
+            result.groups[1],
+            batch=batch,
+            tokens=batch + 1,
+            context=context,
+            measured_ms=1234.5,
+            ledger=dict.fromkeys(LINES, 100.0),
+            jump=Jump("padding", 99.0 if (batch, context) == (255, 8192) else 1.0),
+            finding="prefill_interference" if batch < 1023 else None,
+        )
+        for context in (1024, 8192, 131072)
+        for batch in (127, 255, 511, 1023)
+    ]
+    crowded = replace(result, groups=groups, speculation=Speculation(1.0, 2.0, 2.5, 4.0))
+    rows = {line.split()[0]: line.split()[1:] for line in fitted(crowded, width) if re.match(r"  \w", line)}
+    shown = list(zip(rows["batch"], rows["context"], strict=True))
+    assert {("127", "1,024"), ("255", "8,192"), ("1,023", "131,072")} <= set(shown)
+
+
+def test_the_headline_says_which_sizes_are_not_the_traces():
+    def headline(*arguments, **options):
+        return " ".join(fitted(nsyspipe.attribute(*arguments, **options).document, 120)[:2])
+
+    assert "batch 1 (64 in the floor)" in headline(CAPTURE, batch=64)
+    assert "in the floor" not in headline(TRACES / "layouts" / "sglang_dp2")
+    assert "less than its floor" in headline(CAPTURE, context=2**20)
+    assert "at least 16 tokens" in headline(TRACES / "servers" / "sglang_hovering", phase="prefill")
 
 
 def test_a_narrow_terminal_cuts_names_and_never_figures():

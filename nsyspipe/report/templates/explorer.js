@@ -2,19 +2,19 @@
 const MARKED_ROWS = 12;
 const byId = (id) => document.getElementById(id);
 
-function describeStep(step, typical) {
+function describeStep(step, typical, isMedian) {
   if (!step.kind) return ["The whole window", ""];
   const batch = step.batch ? ` at batch ${+step.batch.toFixed(1)}` : "";
   const title = `Step ${step.step}: ${step.kind}${batch}, ${step.ms.toFixed(2)} ms`;
   if (!typical) return [title, ""];
-  if (step === typical) return [title, "This is the typical step."];
+  if (isMedian) return [title, "This is the median step."];
   const changes = Object.entries(step.ledger)
     .map(([line, ms]) => [line, ms - typical.ledger[line]])
     .filter(([, ms]) => Math.abs(ms) > Math.max(0.005, 0.005 * step.ms))
     .sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]))
     .slice(0, 3)
     .map(([line, ms]) => `${line} ${ms > 0 ? "+" : "−"}${Math.abs(ms).toFixed(2)} ms`);
-  return [title, `Against the typical ${typical.ms.toFixed(2)} ms: ${changes.join(", ") || "no line differs much"}.`];
+  return [title, `Against a typical step's ${typical.ms.toFixed(2)} ms: ${changes.join(", ") || "no line differs much"}.`];
 }
 
 // A row for each marked name: its means in the ledger, and its time in the chosen step.
@@ -27,8 +27,10 @@ function markedRows(mark, activities, lanes, ranks) {
     const key = `${line} ${name}`;
     if (!rows.has(key)) rows.set(key, { line, name, ms: 0, calls: 0, here: 0 });
     const row = rows.get(key);
-    row.ms += ms;
-    row.calls += calls;
+    if (mark.has_means) {
+      row.ms += ms;
+      row.calls += calls;
+    }
     rowOf.set(number, row);
   }
   for (const { events } of lanes) {
@@ -73,6 +75,7 @@ async function explore(data, palette) {
     byId("hint").hidden = !!mark;
     if (!mark) return;
     const has = (line) => mark.activities.some((number) => data.activities[number].line === line);
+    byId("marked").classList.toggle("only-here", !mark.has_means);
     byId("marked-title").textContent = mark.title;
     for (const note of document.querySelectorAll("[data-with]")) note.hidden = !has(note.dataset.with);
     fillMarked(markedRows(mark, data.activities, lanes, ranks), palette);
@@ -82,7 +85,7 @@ async function explore(data, palette) {
     step = stepNumbered(number);
     lanes = lanesOfStep(allLanes, step.drawn ? step : { ...step, end_ns: step.start_ns });
     const span = oneLayer ? [step.layer_start_ns, step.layer_end_ns] : [step.start_ns, step.end_ns];
-    const [title, against] = describeStep(step, stepNumbered(data.typical));
+    const [title, against] = describeStep(step, data.typical_means, number === data.typical);
     byId("step-title").textContent = oneLayer ? `${title}; layer ${step.layer}` : title;
     byId("step-note").textContent = against;
     byId("left-out").hidden = step.drawn && !(data.cut_ns !== null && data.cut_ns < step.end_ns);
