@@ -121,7 +121,7 @@ class Cures(ABC):
         now = f", and is {current}" if current not in ("", "auto") else ""
         others = [f"`{flag} {each}`" for each in suited if each != current]
         if others:
-            yield f"Try {' or '.join(others)}, and compare with `nsyspipe diff`."
+            yield f"Run with {' or '.join(others)}, and compare with `nsyspipe diff`."
             yield f"That flag chooses this kernel{now}."
         else:
             yield f"`{flag}` chooses this kernel{now}. Compare its other values with `nsyspipe diff`."
@@ -234,7 +234,11 @@ class Cures(ABC):
 
     @property
     def has_experts(self) -> bool:
-        return bool(self.config("n_routed_experts", "num_experts", "num_local_experts"))
+        return self.config("n_routed_experts", "num_experts", "num_local_experts") not in (None, 1)
+
+    @property
+    def has_mamba(self) -> bool:
+        return bool(self.config("model_type") == "jamba")
 
     @property
     def has_sparse_attention(self) -> bool:

@@ -33,7 +33,8 @@ class Situation:
     # From the finding.
     # `imbalance` and `straggler`: "moe" for busier experts, or else a line with excess.
     # `below_floor`: "attention", "linear_attention", "indexer", "experts", or "fp4 products" (dense ones;
-    # also "fp8", "integer" and "16-bit"). Where kernels have no roles, a block: "attention" or "mlp".
+    # also "fp8", "integer", "16-bit", and "other" for those that no setting chooses). Where kernels have no
+    # roles, a block: "attention" or "mlp".
     # `host_stall`: "every step", "pauses" (rare and long), "compilation" or "garbage collection".
     # `host_sync`: "layers" (amid the model), "sampling" (after it) or "preparation" (before it).
     # `bulk_copy`: "device" (casts and copies on the GPU) or "host" (transfers, as in KV offloading).

@@ -172,6 +172,9 @@ SGLANG_ROWS = [
     ("below_floor", but(SGLANG, {"attention_backend": "triton"}, cause="attention"),
      "remove --attention-backend triton"),
     ("below_floor", but(SGLANG, cause="attention"), NO_CHANGE),
+    ("below_floor", but(SGLANG, cause="16-bit products", batch=64), NONE),
+    ("below_floor", but(SGLANG, cause="16-bit products", **WIDE_PREFILL), NONE),
+    ("below_floor", but(SGLANG, cause="other products"), NONE),
     ("prefill_interference", but(SGLANG, cause="separate"), "add --enable-mixed-chunk"),
     ("prefill_interference", but(SGLANG, {"disable_prefill_cuda_graph": True}, cause="separate"),
      "remove --disable-prefill-cuda-graph"),
@@ -384,3 +387,21 @@ def test_a_change_is_applied_as_printed():
     assert apply(first_change(advice), flags, {}) == (["--kept", "--largest", "16", "-O2"], {"A": "1"})
     with pytest.raises(ValueError, match="not given"):
         apply([("remove", "--absent")], flags, {})
+
+
+@pytest.mark.parametrize(
+    ("server", "situation", "setting"),
+    [
+        ("sglang", but(SGLANG, cause="16-bit products"), "--bf16-gemm-backend gemv"),
+        ("sglang", but(FIRST_USER, cause="16-bit products"), "--bf16-gemm-backend gemv"),
+        ("sglang", but(SGLANG, cause="16-bit products", gpus=("NVIDIA B200",)), "--bf16-gemm-backend torch"),
+        ("vllm", but(VLLM, cause="linear_attention", phase="prefill"), "--gdn-prefill-backend"),
+        (
+            "vllm",
+            but(VLLM, cause="linear_attention", model_config={"model_type": "jamba"}),
+            "--mamba-backend",
+        ),
+    ],
+)
+def test_a_slow_operator_gets_the_setting_that_this_gpu_has(server, situation, setting):
+    assert f"`{setting}`" in server_named(server).cure("below_floor", situation)

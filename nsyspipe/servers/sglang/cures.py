@@ -266,13 +266,29 @@ class SGLangCures(Cures):
         elif self.cause == "fp8 products":
             yield from self.chooses_kernel("--fp8-gemm-backend", self.word("fp8_gemm_runner_backend"))
         elif self.cause == "linear_attention":
-            yield from self.chooses_kernel("--linear-attn-backend", self.word("linear_attn_backend"))
-        elif self.cause == "16-bit products" and not self.before(1, 0):
-            yield from self.chooses_kernel("--bf16-gemm-backend", self.word("bf16_gemm_backend"))
+            family = "mamba" if self.has_mamba else "linear_attn"
+            yield from self.chooses_kernel(
+                f"--{family.replace('_', '-')}-backend", self.word(f"{family}_backend")
+            )
+        elif self.cause == "16-bit products":
+            yield from self.bf16_kernel()
         elif self.cause == "indexer" and not self.before(1, 0):
             yield from self.chooses_kernel("--dsa-topk-backend", self.word("dsa_topk_backend"))
             if self.on(SM100):
                 yield "`--dsa-paged-mqa-logits-backend cutedsl` replaces the kernel that scores."
+
+    def bf16_kernel(self) -> Advice:
+        """The flag's own kernels take only a few rows of BF16. All else goes to cuBLAS whatever it says."""
+        if self.before(1, 0) or self.is_float16 or self.situation.phase != "decode":
+            return
+        backend = self.word("bf16_gemm_backend")
+        if self.on(SM100) and not self.flags.get("enable_deterministic_inference"):
+            other = "cutedsl" if backend == "torch" else "torch"
+            yield from self.chooses_kernel("--bf16-gemm-backend", backend, [other])
+        elif self.on(f"{HOPPER}|{SM120}") and backend == "gemv":
+            yield from self.chooses_kernel("--bf16-gemm-backend", backend, ["auto"])
+        elif self.on(f"{HOPPER}|{SM120}") and self.batch == 1 and not self.word("speculative_algorithm"):
+            yield from self.chooses_kernel("--bf16-gemm-backend", backend, ["gemv"])
 
     def attention_kernel(self) -> Advice:
         phase = self.situation.phase

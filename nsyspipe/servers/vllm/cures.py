@@ -234,6 +234,11 @@ class VllmCures(Cures):
             on_sm120 = self.is_nvfp4 and self.on(SM120) and not self.before(0, 26)
             suited = ["flashinfer_b12x", "marlin"] if on_sm120 else []
             yield from self.kernel_of("moe_backend", "kernel_config.moe_backend", suited)
+        elif self.cause == "linear_attention" and not self.before(0, 26):
+            if self.has_mamba and self.situation.phase == "decode":
+                yield from self.chooses_kernel("--mamba-backend", "")
+            elif not self.has_mamba and self.situation.phase == "prefill":
+                yield from self.chooses_kernel("--gdn-prefill-backend", "")
         elif quantized and not self.before(0, 26):
             yield from self.kernel_of("linear_backend", "kernel_config.linear_backend")
 
