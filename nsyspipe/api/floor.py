@@ -50,6 +50,10 @@ def floor(
         raise NsyspipeError(
             f"state_dtype is {state_dtype!r}. Give one of: {', '.join(get_args(StateDtype))}."
         )
+    if mtp and not draft_tokens:
+        raise NsyspipeError("--mtp counts a pass for each drafted token. Add --draft-tokens N.")
+    if tp % dcp:
+        raise NsyspipeError(f"--dcp {dcp} must divide --tp {tp}: it uses the same ranks.")
     serving = Serving(
         tp=tp,
         dp=dp,
@@ -73,5 +77,7 @@ def floor(
         batch=batch,
         context=context,
     )
+    if mtp and phase == "decode" and not any(part.name == "draft" for part in least_step.parts):
+        raise NsyspipeError("the config has no MTP layer. Leave --mtp out.")
     document: dict[str, Any] = to_builtins(least_step)
     return document

@@ -64,6 +64,7 @@ class Bench(Struct, kw_only=True):
     schema: Size = SCHEMA
     kind: str = "bench"
     model_type: str
+    parameters: Size | None = None
     gpu: str
     torch: str | None = None
     tp: Size

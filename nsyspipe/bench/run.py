@@ -187,6 +187,7 @@ def run(
     step, complete = sum_step(rows)
     return Bench(
         model_type=model.model_type,
+        parameters=model.parameters,
         gpu=card.name,
         torch=str(torch.__version__),
         tp=tp,

@@ -86,6 +86,7 @@ _FAMILIES = {
     "deepseek_v32 glm_moe_dsa": Architecture(partial(attention.latent, sparse=True), mlp.deepseek),
     "deepseek_v4": Architecture(attention.compressed, mlp.deepseek_v4, _DEEPSEEK_V4, FP8),
     "olmoe": Architecture(_FULL, mlp.olmoe, _ONE_KV_HEAD_EACH),
+    "jamba": Architecture(attention.jamba, mlp.jamba),
     "glm4": Architecture(_FULL, defaults={"head_dim": 128}),
     "glm4_moe glm4v_moe_text": Architecture(_FULL, mlp.deepseek),
     "gpt_oss": Architecture(_ALTERNATING, mlp.gpt_oss, {"head_dim": 64}),

@@ -129,6 +129,23 @@ def delta_net(config: Fields, index: int, *, separate_inputs: bool) -> Built:
     ]
 
 
+def jamba(config: Fields, index: int) -> Built:
+    period, offset = config.size("attn_layer_period", 8), config.size("attn_layer_offset", 4, least=0)
+    if index % period == offset:
+        return _projections(config, _heads(config))
+    hidden, state = config.size("hidden_size"), config.size("mamba_d_state", 16)
+    channels = hidden * config.size("mamba_expand", 2)
+    is_auto = config.values.get("mamba_dt_rank") in (None, "auto")
+    rank = -(-hidden // 16) if is_auto else config.size("mamba_dt_rank")
+    format = STATE_FORMATS[config.choice("mamba_ssm_dtype", STATE_FORMATS)]
+    return LinearAttention(channels, state, 1, format), [
+        _outputs_split("mamba.in_proj", 2 * channels, hidden),
+        _matrix("mamba.x_proj", outputs=rank + 2 * state, inputs=channels, split="inputs", quantizable=False),
+        replace(_outputs_split("mamba.dt_proj", channels, rank), quantizable=False),
+        _matrix("mamba.out_proj", outputs=hidden, inputs=channels, split="inputs"),
+    ]
+
+
 def _has_indexer(config: Fields, index: int) -> bool:
     if kind := config.of_layer("indexer_types", index, ("full", "shared")):
         return kind == "full"

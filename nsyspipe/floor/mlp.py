@@ -126,6 +126,15 @@ def llama4(config: Fields, index: int) -> Built:
     ]
 
 
+def jamba(config: Fields, index: int) -> Built:
+    period, offset = config.size("expert_layer_period", 2), config.size("expert_layer_offset", 1, least=0)
+    if index % period != offset or config.size("num_experts") == 1:
+        return _plain(config, "feed_forward")
+    routing = _routing(config, "num_experts")
+    experts = _gated(config, "feed_forward.experts", config.size("intermediate_size"), routing)
+    return routing, [_router(config, "feed_forward.router", routing.experts), *experts]
+
+
 def gemma4(config: Fields, index: int) -> Built:
     if not config.flag("enable_moe_block"):
         return _plain(config)

@@ -28,6 +28,7 @@ class Step(NamedTuple):
     requests: float
     tokens: float
     context: int  # in prefill, a prompt's length
+    replicas: int  # those that have any of the requests
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Work:
     flops: float
     byte_shards: int  # the pieces into which servers really divide the values
     flop_shards: int
+    activations: float  # values in and out on one rank. The floor leaves them out, as fusing can spare them.
 
     @property
     def bytes(self) -> float:
@@ -66,13 +68,13 @@ def operators(model: Model, step: Step, serving: Serving) -> Iterator[list[Work]
                 rows, picked = step.tokens * layer.routing.per_token, layer.routing.distinct(step.tokens)
             else:
                 rows, picked = step.tokens, 1
-            by_role.setdefault(matrix.role, []).append(_matrix_work(matrix, rows, picked, serving))
+            by_role.setdefault(matrix.role, []).append(_matrix_work(matrix, rows, picked, step, serving))
         yield from by_role.values()
         yield from ([work] for work in caches[layer.attention])
     if model.draft and not step.prefill:
         yield from _drafting(model, model.draft, step, serving)
     # A prefill needs the logits of each prompt's last token only.
-    yield [_matrix_work(model.head, step.requests if step.prefill else step.tokens, 1, serving)]
+    yield [_matrix_work(model.head, step.requests if step.prefill else step.tokens, 1, step, serving)]
 
 
 def _drafting(model: Model, layer: Layer, step: Step, serving: Serving) -> Iterator[list[Work]]:
@@ -86,8 +88,10 @@ def _drafting(model: Model, layer: Layer, step: Step, serving: Serving) -> Itera
         ]
 
 
-def _matrix_work(matrix: Matrix, rows: float, picked: float, serving: Serving) -> Work:
+def _matrix_work(matrix: Matrix, rows: float, picked: float, step: Step, serving: Serving) -> Work:
     size, shards = matrix.outputs * matrix.inputs, matrix.shards(serving.tp)
+    is_spread = matrix.part in serving.spread
+    replicas = serving.dp if is_spread else step.replicas
     return Work(
         matrix.role,
         matrix.part,
@@ -95,22 +99,26 @@ def _matrix_work(matrix: Matrix, rows: float, picked: float, serving: Serving) -
         values=picked * size,
         held=matrix.copies * size,
         flops=2 * rows * size,
-        byte_shards=shards * (serving.dp if matrix.part in serving.spread else 1),
-        flop_shards=shards * serving.dp,
+        byte_shards=shards * (serving.dp if is_spread else 1),
+        flop_shards=shards * replicas,
+        activations=rows / replicas * sum(matrix.on_one_rank(serving.tp)),
     )
 
 
 def _cache_work(kind: Attention, format: Format, step: Step, serving: Serving) -> Iterator[Work]:
     """Decode reads the cache, once for all of a request's tokens. Prefill writes it, and is causal."""
-    tp, dp, context = serving.tp, serving.dp, step.context
+    tp, dp, context = serving.tp, step.replicas, step.context
     count = min(context, POSITIONS)
     positions = (
         [(2 * i + 1) * context // (2 * count) + 1 for i in range(count)] if step.prefill else [context]
     )
     sequences = step.tokens / context if step.prefill else step.requests
 
-    def work(width: int, read: int, held: int, flops: float, shards: int) -> Work:
-        """`read` and `held` are a request's entries of `width` values, and `flops` are for one token."""
+    def work(width: int, read: int, held: int, flops: float, shards: int, head: int) -> Work:
+        """`read` and `held` are a request's entries of `width` values, and `flops` are for one token.
+
+        `head` is the width of a head's query and result together.
+        """
         moved = sequences * width * (held if step.prefill else read)
         # No attention kernel multiplies in fewer than 8 bits.
         own = format._replace(multiplied_in="fp8") if format.bits < 16 else format
@@ -124,26 +132,37 @@ def _cache_work(kind: Attention, format: Format, step: Step, serving: Serving) -
             step.tokens * flops,
             shards,
             tp * dp,
+            step.tokens * kind.heads * head / (tp * dp),
         )
 
     if isinstance(kind, GroupedAttention):
         attended = sum(map(kind.tokens, positions)) / len(positions)
         tokens, flops = kind.tokens(context), attended * kind.heads * 4 * kind.head_dim
-        yield work(2 * kind.kv_heads * kind.head_dim, tokens, tokens, flops, kind.kv_heads)
+        yield work(2 * kind.kv_heads * kind.head_dim, tokens, tokens, flops, kind.kv_heads, 2 * kind.head_dim)
     elif isinstance(kind, LatentAttention):
         attended = sum(map(kind.tokens, positions)) / len(positions)
         picks = kind.tokens(context) < kind.held(context)
         # A prefill that sees every token expands the latents to keys and values, which are narrower.
         depth = kind.nope_dim + kind.value_dim if step.prefill and not picks else 2 * kind.latent_dim
         flops = attended * kind.heads * 2 * (depth + kind.rope_dim)
-        yield work(kind.latent_dim + kind.rope_dim, kind.tokens(context), kind.held(context), flops, 1)
+        yield work(
+            kind.latent_dim + kind.rope_dim,
+            kind.tokens(context),
+            kind.held(context),
+            flops,
+            1,
+            depth + kind.rope_dim,
+        )
         if indexer := kind.indexer:  # it scores every entry, on every rank, in FP8 whatever the cache is
             scored = sum(map(kind.entries, positions)) / len(positions) if picks else 0
             keys, flops = kind.entries(context), scored * indexer.heads * 2 * indexer.head_dim
-            index = work(indexer.head_dim, keys, keys, flops, 1)
-            yield replace(index, role="indexer", format=FP8, flop_shards=dp)
+            index = work(indexer.head_dim, keys, keys, flops, 1, 0)
+            # Its scores are written in 32 bits, and read again for the top-k.
+            scores = 4 * scored * step.tokens / dp
+            yield replace(index, role="indexer", format=FP8, flop_shards=dp, activations=scores)
     else:  # the state is multiplied by the key and by the query, and has an outer product added
         state = kind.heads * kind.key_dim * kind.value_dim
         values, ranks = step.requests * state, tp * dp
         flops = 6 * step.tokens * state
-        yield Work("linear_attention", "kv_cache", kind.state, values, values, flops, ranks, ranks)
+        passed = step.tokens * kind.heads * 4 * kind.value_dim / ranks
+        yield Work("linear_attention", "kv_cache", kind.state, values, values, flops, ranks, ranks, passed)

@@ -25,6 +25,7 @@ class OperatorFloor(Struct, kw_only=True):
     flops: float
     ms: float
     bound: str  # memory, arithmetic or link
+    unfused_ms: float = 0.0  # the floor of kernels that move their activations too; 0 for a collective
 
 
 class Floor(Struct, kw_only=True):
@@ -71,4 +72,4 @@ class TraceFloor(Floor, kw_only=True):
     """The floor of a traced step: the `floor` of `attribute --json`."""
 
     efficiency: float | None  # the floor over the step; None if the trace has no steps
-    assumed: list[str]  # which of batch, context, tokens and draft_tokens are the least, as nothing gave them
+    assumed: list[str]  # what nothing tells: batch, context, tokens, cached_tokens, draft_tokens or tp

@@ -11,7 +11,7 @@ from nsyspipe.floor.gpus import Gpu, find_gpu
 from nsyspipe.floor.operators import Step, Work, operators
 from nsyspipe.floor.result import Floor, OperatorFloor, Part
 from nsyspipe.floor.serving import Serving
-from nsyspipe.floor.shapes import BLOCK_OF_PART, Model
+from nsyspipe.floor.shapes import BF16, BLOCK_OF_PART, FP8, MXFP4, Model
 
 DEFAULT_CONTEXT = 1024
 MAX_DRAFTS = 256
@@ -41,8 +41,12 @@ def floor(
     batch: int = 1,
     context: int = DEFAULT_CONTEXT,
     tokens: int | None = None,
+    busy_replicas: int | None = None,
 ) -> Floor:
-    """`batch` counts all replicas' requests. A prefill has `tokens`, or else `batch` whole prompts."""
+    """`batch` counts all replicas' requests. A prefill has `tokens`, or else `batch` whole prompts.
+
+    The requests are spread evenly over `busy_replicas`, by default over as many as they can be.
+    """
     given = serving = serving or Serving()
     model, prefill = describe(config, serving), phase == "prefill"
     drafts = 0 if prefill else serving.draft_tokens or 0
@@ -57,9 +61,11 @@ def floor(
 
     # Replicas that share no weights do not wait for each other, so the floor is that of one.
     alone = serving.spread.isdisjoint(matrix.part for layer in model.layers for matrix in layer.matrices)
-    replicas = min(serving.dp, batch) if alone else 1
-    serving = replace(serving, dp=1) if alone else serving
-    step = Step(prefill, batch / replicas, tokens / replicas, context)
+    busy = busy_replicas or min(serving.dp, batch)
+    if alone:
+        serving, step = replace(serving, dp=1), Step(prefill, batch / busy, tokens / busy, context, 1)
+    else:
+        step = Step(prefill, batch, tokens, context, busy)
     calls = list(operators(model, step, serving))
     parts = [
         _part(name, [call for call in calls if call[0].part == name], device, serving)
@@ -78,7 +84,7 @@ def floor(
     embedding = 0 if model.tied else calls[-1][0].held * 2 / calls[-1][0].byte_shards
     held = (sum(work.held_on_one_rank for call in calls for work in call) + embedding) / serving.pp
     routing = next((layer.routing for layer in model.layers if layer.routing), None)
-    message_bytes = model.message_bytes(-(-tokens // min(given.dp, batch)))
+    message_bytes = model.message_bytes(-(-tokens // busy))
     notes = [*model.notes, *device.notes]
     if device.memory_bytes and held > device.memory_bytes:
         notes.append(
@@ -135,6 +141,24 @@ def limits_ms(call: Sequence[Work], gpu: Gpu, ideal_shards: int | None = None) -
     )
 
 
+def _unfused_ms(call: Sequence[Work], gpu: Gpu) -> float:
+    """Good kernels also read their inputs and write their outputs, and may widen what they multiply.
+
+    No config tells whether attention widens a quantised cache, or whether MXFP4's activations have 4 bits.
+    """
+
+    def widened(work: Work) -> Work:
+        if work.role == "attention":
+            return replace(work, format=work.format._replace(multiplied_in=BF16.multiplied_in))
+        if work.format == MXFP4:
+            return replace(work, format=work.format._replace(multiplied_in=FP8.multiplied_in))
+        return work
+
+    reading_ms, multiplying_ms = limits_ms([widened(work) for work in call], gpu)
+    reading_ms += gpu.reading_ms(sum(work.activations for work in call) * BF16.bits / 8)
+    return max(reading_ms, multiplying_ms, *limits_ms(call, gpu))
+
+
 def _by_role(calls: list[list[Work]], gpu: Gpu, serving: Serving) -> Iterator[OperatorFloor]:
     """On a rank of the mean pipeline stage."""
     for role in dict.fromkeys(call[0].role for call in calls):
@@ -150,6 +174,7 @@ def _by_role(calls: list[list[Work]], gpu: Gpu, serving: Serving) -> Iterator[Op
             flops=sum(work.flops / work.flop_shards for work in works) / serving.pp,
             ms=sum(map(max, limits)) / serving.pp,
             bound="arithmetic" if multiplying_ms > reading_ms else "memory",
+            unfused_ms=sum(_unfused_ms(call, gpu) for call in own) / serving.pp,
         )
 
 

@@ -105,7 +105,7 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class LinearAttention:
-    """Gated DeltaNet: a state of fixed size in place of a cache."""
+    """Gated DeltaNet, or Mamba with a head for each channel: a state of fixed size in place of a cache."""
 
     heads: int
     key_dim: int

@@ -2,6 +2,7 @@
 
 from nsyspipe.analysis.kernels.symbols import short_name
 from nsyspipe.report.document import Cell, Section, Table, ms
+from nsyspipe.report.summary import LEAST_MS
 from nsyspipe.report.wording import operator_name
 from nsyspipe.result import Attribution, Operator
 
@@ -9,9 +10,10 @@ _READ_THE_CACHE = ("attention", "indexer")
 
 
 def operators(result: Attribution, most: int, *, with_floors: bool = False) -> Section | None:
-    if not (shown := sorted(result.operators, key=lambda each: -each.ms)[:most]):
+    visible = [each for each in result.operators if each.ms >= LEAST_MS]
+    if not (shown := sorted(visible, key=lambda each: -each.ms)[:most]):
         return None
-    if most < len(result.operators) and shown[0].role == "unassigned" and 2 * shown[0].ms > result.busy_ms:
+    if most < len(visible) and shown[0].role == "unassigned" and 2 * shown[0].ms > result.busy_ms:
         return None  # too little is known to be worth the room
     columns: dict[str, list[Cell]] = {
         "operator": [operator_name(each.role) for each in shown],
@@ -31,7 +33,7 @@ def operators(result: Attribution, most: int, *, with_floors: bool = False) -> S
         "<" + ">" * (len(columns) - 2) + "~",
         [f"operator {each.role}" for each in shown],
     )
-    some = f": the largest {len(shown)} of {len(result.operators)}" * (len(shown) < len(result.operators))
+    some = f": the largest {len(shown)} of {len(visible)}" * (len(shown) < len(visible))
     return Section(f"Operators{some}", [table])
 
 
@@ -43,6 +45,8 @@ def _has_floor(result: Attribution, operator: Operator) -> bool:
 
 def _megabytes(operator: Operator) -> str:
     size = operator.bytes / operator.calls / 1e6
+    if size < 0.005:
+        return "<0.01"
     return f"{size:,.{0 if size >= 9.95 else 1 if size >= 0.995 else 2}f}"
 
 

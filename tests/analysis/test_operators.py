@@ -52,6 +52,15 @@ def test_a_shared_expert_on_a_second_stream_is_told_from_the_router():
     assert result.document.layer[0].role == "norm"
 
 
+def test_mamba_layers():
+    operators = by_role(nsyspipe.attribute(TRACES / "layouts/vllm_mamba"))
+    of_mamba = ("in_proj", "x_proj", "dt_proj", "linear_attention", "out_proj")
+    assert [operators[role].calls for role in (*of_mamba, "attention")] == [6, 6, 6, 6, 6, 2]
+    assert operators["x_proj"].bytes == 6 * (128 + 2 * 16) * 4096 * 2
+    assert all(each.floor_ms < each.ms for each in operators.values())
+    assert operators["unassigned"].ms < 0.02 * sum(each.ms for each in operators.values())
+
+
 def test_drafts_are_apart_from_the_verify_pass():
     operators = by_role(nsyspipe.attribute(TRACES / "servers/sglang_eagle"))
     assert (operators["qkv_proj"].calls, operators["lm_head"].kernels) == (28, 1)
@@ -182,6 +191,16 @@ def test_floor_benchmark_and_trace_stand_in_one_row(tmp_path):
     assert operators["experts"].bench_ms == pytest.approx(75 * (11.590 + 7.311) / 1000, rel=1e-3)
     assert operators["all_reduce"].bench_ms is None  # it was not timed
     assert by_role(glm5(tmp_path, simulated_glm5.planted(), bench=saved, tp=4))["experts"].bench_ms is None
+
+
+def test_a_benchmark_of_another_size_of_the_same_family_is_not_compared(tmp_path):
+    saved = tmp_path / "bench.json"
+    saved.write_text(
+        json.dumps(json.loads((GLM5 / "bench-h100-tp8.json").read_text()) | {"parameters": 10**9})
+    )
+    result = glm5(tmp_path, simulated_glm5.planted(), bench=saved)
+    assert not any(each.bench_ms for each in result.document.operators)
+    assert any("benchmark" in each.text for each in result.document.warnings if each.id == "floor_mismatch")
 
 
 def test_diff_follows_an_operator_whose_kernel_is_replaced():

@@ -13,7 +13,7 @@ STORED = GLM5 / "bench-h100-tp8.json"
 
 def test_a_stored_result_opens_whole():
     result = read_bench(STORED)
-    assert msgspec.to_builtins(result) == json.loads(STORED.read_text())
+    assert msgspec.to_builtins(result) == json.loads(STORED.read_text()) | {"parameters": None}
     assert result.step.graph.comm is None
 
 

@@ -1,6 +1,7 @@
 """The shapes that nsyspipe reads from a config, against the models that `transformers` builds from it."""
 
 import json
+import re
 
 import pytest
 
@@ -61,6 +62,8 @@ CASES = [
     ("mixtral", LOCAL),
     ("minimax_m2", LOCAL),
     ("olmoe", {"num_experts": 24, "num_experts_per_tok": 3}),
+    ("jamba", {"num_experts": 6, "num_experts_per_tok": 3, "mamba_d_state": 24, "mamba_expand": 3}),
+    ("jamba", {"num_experts": 1, "attn_layer_period": 4, "attn_layer_offset": 2, "mamba_dt_rank": 40}),
     ("phi3", WINDOW),
     ("qwen2", WINDOW),
     ("qwen2", QWEN_WINDOW),
@@ -107,9 +110,9 @@ def build(config, auto=transformers.AutoModelForCausalLM):
 
 
 def in_matrices(model):
-    """The parameters that are no norm, bias or short convolution."""
+    """The parameters that are no norm, bias, decay or short convolution."""
     named = model.named_parameters()
-    return sum(p.numel() for name, p in named if p.ndim > 1 and "bias" not in name and "conv1d" not in name)
+    return sum(p.numel() for name, p in named if p.ndim > 1 and not re.search("bias|conv1d|A_log", name))
 
 
 def kind_of(attention):

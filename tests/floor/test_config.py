@@ -111,7 +111,7 @@ def test_a_wrong_path_is_one_line(cli, path, cause):
     ("config", "cause"),
     [
         ({}, "no 'model_type'"),
-        (LLAMA_8B | {"model_type": "jamba", "mamba_d_state": 16}, "jamba.*mamba_d_state"),
+        (LLAMA_8B | {"model_type": "zamba", "mamba_d_state": 16}, "zamba.*mamba_d_state"),
         (LLAMA_8B | {"model_type": "a\x1b[2J"}, "model_type"),
         (DEEPSEEK_V4 | {"compress_ratios": [3] * 43}, "compress_ratios"),
         (LLAMA_8B | {"hidden_size": None}, "no 'hidden_size'"),

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import nsyspipe
 from nsyspipe.errors import NsyspipeError
 from nsyspipe.floor.architectures import describe
 from nsyspipe.floor.config import read_config
@@ -265,7 +266,7 @@ def test_deepseek_v4_reads_its_window_and_its_compressed_entries():
 
 def test_operators_are_fused_as_servers_fuse_them():
     def calls(config):
-        step = Step(prefill=False, requests=1, tokens=1, context=1)
+        step = Step(prefill=False, requests=1, tokens=1, context=1, replicas=1)
         return Counter(call[0].role for call in operators(describe(config), step, Serving()))
 
     in_each_layer = dict.fromkeys(("qkv_proj", "attention", "o_proj", "gate_up_proj", "down_proj"), 32)
@@ -290,3 +291,38 @@ def test_the_commands_options(cli):
 def test_it_needs_neither_polars_nor_torch():
     code = "import sys, nsyspipe.floor, nsyspipe.bench; print({'polars', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def on_one_rank(config, serving, **sizes):
+    return {each.role: each for each in floor(config, serving, gpu="B200", **sizes).operators}
+
+
+@pytest.mark.parametrize(("batch", "busy", "each"), [(1, None, 1), (64, None, 8), (64, 1, 64), (64, 2, 32)])
+@pytest.mark.parametrize("spread", [EXPERTS, frozenset()])
+def test_a_replica_has_its_own_requests_whatever_the_idle_ones_do(batch, busy, each, spread):
+    found = on_one_rank(read_config(GLM5), Serving(dp=8, spread=spread), batch=batch, busy_replicas=busy)
+    assert found["attention"].bytes == pytest.approx(78 * each * 1024 * 576)
+    assert found["o_proj"].flops == pytest.approx(78 * each * 2 * 6144 * 16384)
+
+
+def test_a_narrow_matrix_in_a_large_step_moves_more_activations_than_weights():
+    found = on_one_rank(read_config(GLM5), Serving(tp=8), phase="prefill", context=16384)
+    moved = 6144 * 256 * 4.5 / 8 + 16384 * (6144 + 256) * 2
+    down = found["shared_experts.down_proj"]
+    assert down.unfused_ms == pytest.approx(75 * moved / 8e9)
+    assert down.unfused_ms > 4 * down.ms
+    assert found["o_proj"].unfused_ms == pytest.approx(found["o_proj"].ms)
+    assert found["attention"].unfused_ms == pytest.approx(2 * found["attention"].ms)  # in 16 bits
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"mtp": True}, "--draft-tokens"),
+        ({"mtp": True, "draft_tokens": 2}, "no MTP layer"),
+        ({"tp": 4, "dcp": 8}, "must divide"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(options, cause):
+    with pytest.raises(NsyspipeError, match=cause):
+        nsyspipe.floor(LLAMA_8B, gpu="B200", **options)

@@ -144,9 +144,9 @@ def test_no_finding_rests_on_a_doubtful_floor(tmp_path, keys, options, found):
     ("tokens", "options", "expected"),
     [
         (2048.0, {}, (1, 1, 2048, ["batch", "context"])),
-        (2048.0, {"context": 500}, (4, 500, 2048, [])),
-        (2048.0, {"context": 9000}, (1, 2048, 2048, [])),
-        (None, {"context": 500, "batch": 2}, (2, 500, 1000, [])),
+        (2048.0, {"context": 500}, (4, 500, 2048, ["cached_tokens"])),
+        (2048.0, {"context": 9000}, (1, 2048, 2048, ["context", "cached_tokens"])),
+        (None, {"context": 500, "batch": 2}, (2, 500, 1000, ["cached_tokens"])),
         (None, {}, (1, 1, 1, ["batch", "context", "tokens"])),
     ],
 )
@@ -168,3 +168,59 @@ def test_a_saved_floor_without_the_later_keys_opens():
     for part in saved["parts"]:
         del part["flops"], part["arithmetic_ms"]
     assert msgspec.convert(saved, TraceFloor).floor_ms == saved["floor_ms"]
+
+
+def bare(tmp_path, capture, **options):
+    """A real capture's trace, with its model but without its manifest."""
+    config = tmp_path / "model.json"
+    config.write_text(
+        json.dumps(json.loads((TRACES / capture / "manifest.json").read_text())["model_config"])
+    )
+    trace = shutil.copy(next((TRACES / capture).glob("trace.*")), tmp_path)
+    return nsyspipe.attribute(trace, model=config, **options).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("capture", "options", "assumed"),
+    [
+        ("servers/sglang_tp2", {}, ["context"]),
+        ("layouts/vllm_dp2_experts_idle", {}, ["context", "tp"]),
+        ("layouts/vllm_dp2_experts_idle", {"tp": 1}, ["context"]),
+        ("servers/sglang_eagle", {"batch": 1}, ["context", "draft_tokens"]),
+    ],
+)
+def test_what_a_bare_trace_does_not_show_is_assumed(tmp_path, capture, options, assumed):
+    result = bare(tmp_path, capture, **options)
+    assert result["floor"]["assumed"] == assumed
+    assert ("floor_assumed" in ids(result["warnings"])) == ("tp" in assumed)
+
+
+@pytest.mark.parametrize("capture", ["layouts/vllm_prefill_chunks", "layouts/sglang_prefill_chunks"])
+def test_neither_a_chunks_prefix_nor_an_interruption_makes_a_kernel_slow(tmp_path, capture):
+    """Another process took turns of 3 ms on the card, and only the manifest says so."""
+    result = bare(tmp_path, capture, phase="prefill", context=8192)
+    assert any(
+        each["role"].endswith("proj") and each["ms"] > 4 * each["floor_ms"] for each in result["operators"]
+    )
+    assert "below_floor" not in ids(result["findings"])
+
+
+def test_replicas_that_were_not_recorded_leave_the_experts_batch_open(tmp_path):
+    result, _ = attribute(tmp_path, "vllm_moe", {"dp_size": 8}, batch=None, context=None)
+    assert "batch" in result["floor"]["assumed"]
+
+
+def test_a_product_that_beats_its_floor_shows_that_the_floor_is_wrong(tmp_path):
+    assert ids(bare(tmp_path, "servers/vllm_fp8")["warnings"]) == ["floor_mismatch"]
+    assert not bare(tmp_path, "servers/vllm_dense")["warnings"]
+
+
+def test_a_generic_floor_says_so(tmp_path):
+    result, _ = attribute(tmp_path, "vllm_dense", {"hf_overrides.model_type": "new"})
+    assert ids(result["warnings"]) == ["floor_assumed"]
+
+
+def test_a_healthy_servers_prefills_are_not_below_the_floor():
+    result = nsyspipe.attribute(TRACES / "servers/sglang_mixed", phase="prefill").to_dict()
+    assert result["floor"]["tokens"] == 256
+    assert "below_floor" not in ids(result["findings"])

@@ -46,7 +46,7 @@ _INDEXES = _finds("indexer", r"\bindex [kq]\b", "top k", "hadamard", "clean logi
 _ATTENDS = _finds("attn", "attention", "mla", "fmha")
 _LINEAR = _finds(
     "delta rule", r"\b(gdn|kda)\b", "qkvz", "causal conv", "recurrent", r"\bchunk ", "recompute w u",
-    "solve tril", "merge 16x16", r"\bpost conv\b",
+    "solve tril", "merge 16x16", r"\bpost conv\b", "selective (scan|state)",
 )  # fmt: skip
 _ACTIVATES = _finds("act and mul", "silu", "gelu", r"\brelu", "swiglu", "geglu", "activation")
 _COLLECTIVES = {
@@ -71,10 +71,14 @@ def read_signs(names: pl.DataFrame) -> list[Sign]:
     ]
 
 
+def collective_role(text: str) -> str:
+    """From a kernel's words."""
+    return next((role for role, pattern in _COLLECTIVES.items() if pattern.search(text)), "collective")
+
+
 def _sign(text: str, line: str, normalises: bool) -> Sign:
     if line == "comm":
-        role = next((role for role, pattern in _COLLECTIVES.items() if pattern.search(text)), "collective")
-        return Sign(Kind.NORM if normalises else Kind.MINOR, role)
+        return Sign(Kind.NORM if normalises else Kind.MINOR, collective_role(text))
     if normalises:
         return Sign(Kind.NORM, "norm")
     match line:

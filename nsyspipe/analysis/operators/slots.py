@@ -16,6 +16,8 @@ OUTPUTS = ("o_proj", "out_proj", "wo_a", "wo_b")
 NEEDS = {
     "q_b_proj": ("fused_qkv_a_proj_with_mqa", "q_a_proj"),
     "kv_b_proj": ("q_b_proj", "q_proj"),
+    "x_proj": ("in_proj",),
+    "dt_proj": ("x_proj",),
     "wq_b": ("fused_wqa_wkv", "wq_a"),
     "indexer.wq_b": ("fused_qkv_a_proj_with_mqa", "q_a_proj", "fused_wqa_wkv", "wq_a"),
     "indexer": ("indexer.wq_b", "indexer.wk_weights_proj", "indexer.wk", "indexer.weights_proj"),
@@ -109,7 +111,8 @@ def attention(layer: Layer, serving: Serving, habits: Habits, decodes: bool) -> 
         tail.insert(0, replace(half, name="values", calls=(), absent=FAULT * decodes))
     if isinstance(kind, LinearAttention):
         tail.insert(0, _special("linear_attention", Kind.LINEAR_ATTENTION))
-        fused["in_proj_ba"] = replace(fused["in_proj_ba"], absent=HINT)  # so small that it may be fused
+        if small := fused.get("in_proj_ba"):
+            fused["in_proj_ba"] = replace(small, absent=HINT)  # so small that it may be fused
     else:
         tail.insert(0, _special("attention", Kind.ATTENTION))
     if isinstance(kind, LatentAttention) and kind.indexer:

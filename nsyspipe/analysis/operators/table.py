@@ -8,6 +8,7 @@ from statistics import fmean
 import polars as pl
 
 from nsyspipe.analysis.operations import LINE
+from nsyspipe.analysis.operators.program import CACHED_BYTES
 from nsyspipe.analysis.operators.roles import UNASSIGNED, Calls
 from nsyspipe.bench.result import Bench
 from nsyspipe.floor.result import OperatorFloor
@@ -15,6 +16,9 @@ from nsyspipe.result import NS_PER_MS, Attribution, Notice, Operator
 
 WAITING = "comm_wait"
 FEW_ROLES = 0.5  # unassigned, of the compute
+BEATEN = 1.1  # times its limit
+# Skewed routing and shared prefixes can beat these floors.
+_MAY_BEAT = ("experts", "attention", "indexer", "draft")
 _FUSED = " in experts"
 
 
@@ -113,7 +117,13 @@ def _operator(
 def add_benchmark(result: Attribution, bench: Bench) -> None:
     """For as many calls as the trace has. Another model's or another split's shapes say nothing."""
     floor = result.floor
-    if not floor or (bench.model_type, bench.tp) != (floor.model_type, floor.tp) or result.phase != "decode":
+    if not floor or result.phase != "decode":
+        return
+    is_same_model = bench.model_type == floor.model_type and bench.parameters in (None, floor.parameters)
+    if not is_same_model or bench.tp != floor.tp:
+        other = f"for TP{bench.tp}, and the trace TP{floor.tp}" if is_same_model else "another model's"
+        text = f"The benchmark is {other}, so no operator is compared with it. Run `nsyspipe bench` again."
+        result.warnings.append(Notice("floor_mismatch", text))
         return
     timed, calls = bench.ms_by_role(), {each.role: each.calls * floor.pp for each in floor.operators}
     for operator in result.operators:
@@ -122,6 +132,24 @@ def add_benchmark(result: Attribution, bench: Bench) -> None:
 
 
 def about_roles(result: Attribution) -> list[Notice]:
+    return [*_too_quick(result), *_too_few(result)]
+
+
+def _too_quick(result: Attribution) -> list[Notice]:
+    """No matrix is read faster than the memory allows, so the server's is smaller than the config's."""
+    if sum(each.bytes for each in result.operators) < CACHED_BYTES:
+        return []
+    quick = (each for each in result.operators if each.floor_ms > BEATEN * each.own_ms > 0)
+    if not (first := next((each for each in quick if each.role not in _MAY_BEAT), None)):
+        return []
+    text = (
+        f"{first.role} takes {first.own_ms:.2f} ms, less than its floor of {first.floor_ms:.2f}, so the "
+        "floors are too high. Check --model, --tp and --gpu, and whether the server quantises at loading."
+    )
+    return [Notice("floor_mismatch", text)]
+
+
+def _too_few(result: Attribution) -> list[Notice]:
     unassigned_ms = sum(each.ms for each in result.operators if each.role == UNASSIGNED)
     share = unassigned_ms / max(result.busy_ms - result.collectives_ms, unassigned_ms, 1e-9)
     if share < FEW_ROLES or not (result.floor and result.floor.has_layers(result.layers)):
