@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from nsyspipe.capture.remote import boot
 from nsyspipe.capture.remote.place import Place, places
 from nsyspipe.errors import NsyspipeError
 from tests.capture.remote.pod_api import cluster
@@ -235,6 +236,19 @@ def test_scripted_incus_gets_the_command_after_docker_has_failed(tmp_path, monke
         subprocess.run(Place(container="llm").command("print(input())"), **options).stdout == "it's $here\n"
     )
     assert "docker: no such container" in subprocess.run(Place(container="x").command(""), **options).stderr
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash", "fish", "tcsh"])
+def test_any_login_shell_passes_the_command_on_unchanged(tmp_path, monkeypatch, shell):
+    need(shell)
+    (tmp_path / "podman").write_text('#!/bin/sh\nshift 3 && exec "$@"\n')
+    (tmp_path / "podman").chmod(0o755)
+    (python := tmp_path / "it's a $python; *").symlink_to(sys.executable)
+    monkeypatch.setenv("NSYSPIPE_REMOTE_PYTHON", str(python))
+    line = Place("box", container="podman:llm").command(boot.LOADER)[-1]
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "HOME": str(tmp_path)}
+    ran = subprocess.run([shell, "-c", line], input=b'"boot = print"\n', capture_output=True, env=env)
+    assert (ran.returncode, b"BufferedReader" in ran.stdout) == (0, True), ran.stderr
 
 
 def test_what_is_given_once_holds_for_every_node():

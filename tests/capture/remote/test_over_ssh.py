@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -192,6 +193,16 @@ def test_doctor_and_audit_look_at_the_far_side(there, cli_process):
     assert audit["pids"] == server.ranks
     both = json.loads(cli_process("audit", *BOX, "--host", "other", "--json").stdout)
     assert {row["subject"].rpartition(" of ")[2] for row in both["checks"]} == {"node 0", "node 1"}
+
+
+def test_sudo_is_what_runs_the_recorder(there, bare_python, tmp_path):
+    if not shutil.which("sudo") or os.geteuid():
+        pytest.skip("needs sudo, and root so that it asks for no password")
+    rig, server = there
+    rig.before("export", f'echo "$SUDO_UID" > {tmp_path}/by')
+    env = {"NSYSPIPE_REMOTE_PYTHON": str(bare_python)}
+    ran = rig.capture(server.pid, tmp_path / "out", *BOX, "--sudo", env=env)
+    assert (ran.returncode, (tmp_path / "by").read_text()) == (0, "0\n"), ran.stderr
 
 
 @pytest.mark.parametrize(
