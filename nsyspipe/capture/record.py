@@ -134,7 +134,8 @@ def record_with_nsys(target: Target, request: Request, progress: Progress, lock:
     manifest = replace(manifest, missing_ranks=missing, nodes=nodes.count, node=nodes.number)
     if target.has_window_limit:
         window_limit.count_window(session)
-    limit = SPARE_SECONDS + window_seconds + 2 * load_seconds
+    # Nodes start and stop in turns, and each records while it waits for the others.
+    limit = SPARE_SECONDS * nodes.count + window_seconds + 2 * load_seconds
     watchdog = Watchdog(lock)
     was_traced = False
 

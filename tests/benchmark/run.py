@@ -73,21 +73,23 @@ def start_up(benchmark):
     benchmark.at_most("--help, s", benchmark.time("--help", *NSYSPIPE, "--help").wall_s, 0.3)
     small = benchmark.attribute("hf_glm5.sqlite.xz", SAMPLES / "hf_glm5.sqlite.xz")
     benchmark.at_most("hf_glm5, s", small.wall_s, 1.5)
+    usual = benchmark.attribute("a capture of SGLang", SAMPLES / "servers" / "sglang_moe")
+    benchmark.at_most("a capture of SGLang, s", usual.wall_s, 1.5)
 
 
 def large(benchmark):
     path = benchmark.export(8, 8)
     ours = benchmark.attribute("5.7 million kernels", path)
-    benchmark.at_most("large export, GB", ours.peak_gb, 1.2)
+    benchmark.at_most("large export, GB", ours.peak_gb, 1)
     try:
         nsys = find_nsys()
     except NsyspipeError as error:
-        benchmark.targets.append(("large export, time over nsys stats'", "", "0.6", f"not run: {error}"))
+        benchmark.targets.append(("large export, time over nsys stats'", "", "0.5", f"not run: {error}"))
     else:
         theirs = benchmark.time(
             "nsys stats -r cuda_gpu_kern_sum", nsys, "stats", "-r", "cuda_gpu_kern_sum", path
         )
-        benchmark.at_most("large export, time over nsys stats'", ours.wall_s / theirs.wall_s, 0.6)
+        benchmark.at_most("large export, time over nsys stats'", ours.wall_s / theirs.wall_s, 0.5)
 
 
 def scaling(benchmark):
