@@ -103,7 +103,7 @@ class Profiler:
             cure = f"With --steps {fewer} it is under {LONG_FREEZE_S} s." if helps else USE_NSYS
             progress.confirm(
                 f"The server gives no client a token while it writes its traces: for {steps} steps, by the "
-                f"test, up to {freeze_s:.0f} s. {cure}"
+                f"test, about {freeze_s:.0f} s. {cure}"
             )
         progress.stage(f"recording {steps} steps with the server's profiler")
         with load(False):
