@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
+from numbers import Integral, Real
 from pathlib import Path
 
 import polars as pl
@@ -51,8 +52,12 @@ def attribute(
 
     Raises NsyspipeError for input that cannot be used.
     """
-    if step_ms is not None and not 0 < step_ms < math.inf:
-        raise NsyspipeError(f"--step-ms is {step_ms}. Give the measured step as a positive number of ms.")
+    for name, amount in {"step_ms": step_ms, "bandwidth": bandwidth}.items():
+        if amount is not None and not (isinstance(amount, Real) and 0 < amount < math.inf):
+            raise NsyspipeError(f"{name} is {amount!r}. Give a positive number, without a unit.")
+    for name, size in {"tp": tp, "batch": batch, "context": context}.items():
+        if size is not None and not (isinstance(size, Integral) and size >= 1):
+            raise NsyspipeError(f"{name} is {size!r}. Give a whole number, at least 1.")
     if step_marker is not None and step_kernel is not None:
         raise NsyspipeError("--step-marker and --step-kernel both say where steps begin. Give one of them.")
     if by not in (None, "batch"):

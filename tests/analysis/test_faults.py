@@ -342,8 +342,9 @@ def test_no_more_is_the_profilers_than_tracing_can_cost(attribute):
     [
         ({}, (16, "grids")),
         ({"batch": 1}, (16, "grids")),
-        ({"batch": 13}, (13, "load")),
-        ({"batch": 1, "running_requests": 14.5}, (14.5, "counters")),
+        ({"batch": 13}, (16, "grids")),  # no graph pads the sampler, so three requests are someone else's
+        ({"batch": 16}, (16, "load")),
+        ({"batch": 1, "running_requests": 15.5}, (15.5, "counters")),
         ({"batch": 4, "tokens_per_step": 2.5}, (4, "load")),
     ],
 )

@@ -1,6 +1,9 @@
 """Prefill, batches, sweeps, speculation and single steps."""
 
 import json
+import lzma
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -40,6 +43,21 @@ def test_a_window_of_only_prefill_gets_that_ledger_unasked():
     assert "no_steps" not in [each.id for each in result.warnings]
     asked = nsyspipe.attribute(SERVERS / "vllm_saturated", phase="decode").document
     assert (asked.phase, asked.step_count) == ("decode", 0)
+
+
+@pytest.mark.parametrize("passes", [2, 3])
+def test_a_bare_window_of_a_few_eager_chunks_is_prefill(tmp_path, passes):
+    """vLLM's sampler has 19 blocks for each request, so 512 tokens are only twice its blocks."""
+    capture, export = SERVERS / "vllm_saturated", tmp_path / "t.sqlite"
+    steps = nsyspipe.attribute(capture).steps
+    export.write_bytes(lzma.decompress((capture / "trace.sqlite.xz").read_bytes()))
+    span = [round(steps["start_ms"][number] * MS) for number in (0, passes)]
+    with closing(sqlite3.connect(export)) as database, database:
+        for table in ("KERNEL", "MEMCPY", "MEMSET"):
+            database.execute(f"delete from CUPTI_ACTIVITY_KIND_{table} where start < ? or start >= ?", span)
+    result = nsyspipe.attribute(export).document
+    assert (result.phase, result.step_count, result.tokens) == ("prefill", passes - 1, 512)
+    assert result.step_ms == pytest.approx(steps["ms"][: passes - 1].mean(), rel=0.01)
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("sglang_prefill", 1000), ("sglang_mixed", 256)])
@@ -324,6 +342,14 @@ def test_a_step_by_number_names_the_kernel_that_it_adds(tmp_path):
 def test_a_view_that_does_not_exist_is_refused(cli, hovering, flags):
     run = cli("attribute", hovering, *flags)
     assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize(
+    "option", [{"step_ms": "95ms"}, {"context": "128k"}, {"batch": 0}, {"bandwidth": -1}]
+)
+def test_python_callers_are_told_of_a_size_that_is_none(option):
+    with pytest.raises(nsyspipe.NsyspipeError, match=next(iter(option))):
+        nsyspipe.attribute(SERVERS / "sglang_dense", **option)
 
 
 # Steps that must not be left out.

@@ -63,9 +63,10 @@ def looks_like_prefill(known: Known, is_complete: pl.Expr) -> pl.Expr:
 def _more_tokens_than_requests(known: Known) -> pl.Expr:
     """This needs no decode step to compare with, as on a server that is saturated with chunked prefill."""
     tokens, sampler_blocks = pl.coalesce("tokens", "norm_rows"), pl.col("sampler_blocks")
-    many = (tokens >= MANY_TOKENS) & (tokens > TOKENS_A_REQUEST * sampler_blocks)
     if known.speculates:
-        return many & (tokens > SPECULATION * TOKENS_A_REQUEST * sampler_blocks)
+        return (tokens >= MANY_TOKENS) & (tokens > SPECULATION * TOKENS_A_REQUEST * sampler_blocks)
+    # A sampler that splits the vocabulary has many blocks for each request, so a known count is better.
+    many = (tokens >= MANY_TOKENS) & (tokens > TOKENS_A_REQUEST * pl.coalesce("sampled", sampler_blocks))
     # Outside graphs nothing is padded. So where equal tokens serve several batches, a budget fills the steps.
     is_eager = pl.col("graphs") == 0
     batches = pl.col("request_growth").filter(is_eager).drop_nulls().n_unique().over(tokens)
