@@ -14,9 +14,10 @@ from nsyspipe.errors import NsyspipeError
 app = typer.Typer()
 
 # Polars reads this when it is imported. With a heap for each thread, what the readers free is of no use to
-# the analysis, and a tenth of a large trace's time goes to faulting in fresh pages.
+# the analysis, and a tenth of a large trace's time goes to faulting in fresh pages. Huge pages save more.
 _ALLOCATOR = (
-    "narenas:1,dirty_decay_ms:3000,muzzy_decay_ms:0,lg_extent_max_active_fit:20,cache_oblivious:false"
+    "narenas:1,dirty_decay_ms:1000,muzzy_decay_ms:0,lg_extent_max_active_fit:20,cache_oblivious:false,"
+    "thp:always"
 )
 _FOR_FLOOR = "For the floor, if the manifest does not tell."
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nsyspipe.errors import NsyspipeError
@@ -57,53 +57,66 @@ class Benchmark:
     def export(self, ranks, repeats):
         return self.input(f"{ranks}x{repeats}.sqlite", tile_export, ranks, repeats)
 
-    def time(self, label, *command):
-        cost = sorted(measure(command) for _ in range(self.runs))[self.runs // 2]
-        print(f"{label:<44} {cost.wall_s:7.2f} {cost.cpu_s:7.2f} {cost.peak_gb:8.2f}", flush=True)
-        return cost
-
-    def attribute(self, label, path):
-        return self.time(f"attribute, {label}", *NSYSPIPE, "attribute", path, "--json")
+    def time(self, commands):
+        """Each command's median time and highest peak. They take turns, since a machine's speed drifts."""
+        rounds = [[measure(command) for command in commands.values()] for _ in range(self.runs)]
+        costs = []
+        for label, runs in zip(commands, zip(*rounds, strict=True), strict=True):
+            cost = replace(sorted(runs)[self.runs // 2], peak_gb=max(run.peak_gb for run in runs))
+            span = f"{min(runs).wall_s:.2f} to {max(runs).wall_s:.2f}"
+            print(f"{label:<44} {cost.wall_s:7.2f} {cost.cpu_s:7.2f} {cost.peak_gb:8.2f}  {span}", flush=True)
+            costs.append(cost)
+        return costs
 
     def at_most(self, label, value, limit):
         self.targets.append((label, f"{value:.2f}", f"{limit:g}", "met" if value <= limit else "MISSED"))
 
 
+def attribute(path):
+    return [*NSYSPIPE, "attribute", path, "--json"]
+
+
 def start_up(benchmark):
-    benchmark.at_most("--help, s", benchmark.time("--help", *NSYSPIPE, "--help").wall_s, 0.3)
-    small = benchmark.attribute("hf_glm5.sqlite.xz", SAMPLES / "hf_glm5.sqlite.xz")
+    helping, small, usual = benchmark.time(
+        {
+            "--help": [*NSYSPIPE, "--help"],
+            "hf_glm5.sqlite.xz": attribute(SAMPLES / "hf_glm5.sqlite.xz"),
+            "a capture of SGLang": attribute(SAMPLES / "servers" / "sglang_moe"),
+        }
+    )
+    benchmark.at_most("--help, s", helping.wall_s, 0.3)
     benchmark.at_most("hf_glm5, s", small.wall_s, 1.5)
-    usual = benchmark.attribute("a capture of SGLang", SAMPLES / "servers" / "sglang_moe")
     benchmark.at_most("a capture of SGLang, s", usual.wall_s, 1.5)
 
 
 def large(benchmark):
-    path = benchmark.export(8, 8)
-    ours = benchmark.attribute("5.7 million kernels", path)
-    benchmark.at_most("large export, GB", ours.peak_gb, 1)
+    path, target = benchmark.export(8, 8), "large export, time over nsys stats'"
+    commands = {"5.7 million kernels": attribute(path)}
     try:
-        nsys = find_nsys()
+        commands["nsys stats -r cuda_gpu_kern_sum"] = [find_nsys(), "stats", "-r", "cuda_gpu_kern_sum", path]
     except NsyspipeError as error:
-        benchmark.targets.append(("large export, time over nsys stats'", "", "0.5", f"not run: {error}"))
-    else:
-        theirs = benchmark.time(
-            "nsys stats -r cuda_gpu_kern_sum", nsys, "stats", "-r", "cuda_gpu_kern_sum", path
-        )
-        benchmark.at_most("large export, time over nsys stats'", ours.wall_s / theirs.wall_s, 0.5)
+        benchmark.targets.append((target, "", "0.5", f"not run: {error}"))
+    ours, *theirs = benchmark.time(commands)
+    benchmark.at_most("large export, GB", ours.peak_gb, 1)
+    if theirs:
+        benchmark.at_most(target, ours.wall_s / theirs[0].wall_s, 0.5)
 
 
 def scaling(benchmark):
-    base = benchmark.attribute("1 rank, 4 repeats", benchmark.export(1, 4))
-    longer = benchmark.attribute("1 rank, 40 repeats", benchmark.export(1, 40))
-    wider = benchmark.attribute("10 ranks, 4 repeats", benchmark.export(10, 4))
+    base, longer, wider = benchmark.time(
+        {
+            "1 rank, 4 repeats": attribute(benchmark.export(1, 4)),
+            "1 rank, 40 repeats": attribute(benchmark.export(1, 40)),
+            "10 ranks, 4 repeats": attribute(benchmark.export(10, 4)),
+        }
+    )
     benchmark.at_most("10 times the steps, times the time", longer.wall_s / base.wall_s, 12)
     benchmark.at_most("10 times the ranks, times the memory", wider.peak_gb / base.peak_gb, 10)
 
 
 def pytorch(benchmark):
     path = benchmark.input("1gb.trace.json", tile_kineto, 10**9)
-    ours = benchmark.attribute("1 GB PyTorch trace", path)
-    theirs = benchmark.time("json.load", *JSON_LOAD, path)
+    ours, theirs = benchmark.time({"1 GB PyTorch trace": attribute(path), "json.load": [*JSON_LOAD, path]})
     benchmark.at_most("PyTorch trace, GB", ours.peak_gb, 1)
     benchmark.at_most("PyTorch trace, time over json.load's", ours.wall_s / theirs.wall_s, 1)
 
@@ -114,13 +127,15 @@ def main():
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="keep the inputs here, and use them again"
     )
-    parser.add_argument("--runs", type=int, default=3, help="the run with the median wall time is shown")
+    parser.add_argument("--runs", type=int, default=5, help="of each command")
     parser.add_argument("--only", choices=parts, action="append")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         benchmark = Benchmark(options.keep or Path(temporary), max(1, options.runs))
         benchmark.folder.mkdir(parents=True, exist_ok=True)
-        print(f"{f'{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}':<44}  wall s   CPU s  peak GB")
+        print(
+            f"{f'{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}':<44}  wall s   CPU s  peak GB  range"
+        )
         for name in options.only or parts:
             parts[name](benchmark)
     print("", *table([("target", "measured", "at most", ""), *benchmark.targets], "<>><"), sep="\n")

@@ -68,7 +68,8 @@ def read_rows(export: Export, api: dict[int, str]) -> Rows:
         [_ranges(export)] if export.has(NVTX, *REQUIRED[NVTX]) else [],
     ]
     results: list[ByProcess] = [{} for _ in groups]
-    pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
+    # One more than the cores, to fill the others' waits for the GIL.
+    pool = ThreadPoolExecutor(min(MAX_THREADS, (os.cpu_count() or 1) + 1))
     try:
         jobs = [
             (by_process, pool.submit(_read, export, query, table.unpacked))
