@@ -4,6 +4,7 @@ It needs 4 GB of disk and, for `json.load`, 6 GB of memory. The exit status is 1
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import subprocess
@@ -89,17 +90,26 @@ def start_up(benchmark):
     benchmark.at_most("a capture of SGLang, s", usual.wall_s, 1.5)
 
 
+def beside_nsys_stats(benchmark, label, path, *flags):
+    """Our time over that of `nsys stats`."""
+    summed = [find_nsys(), "stats", "-r", "cuda_gpu_kern_sum", path]
+    ours, theirs = benchmark.time({label: [*attribute(path), *flags], "  nsys stats on it": summed})
+    benchmark.at_most(f"{label}, GB", ours.peak_gb, 1)
+    return ours.wall_s / theirs.wall_s
+
+
 def large(benchmark):
-    path, target = benchmark.export(8, 8), "large export, time over nsys stats'"
-    commands = {"5.7 million kernels": attribute(path)}
-    try:
-        commands["nsys stats -r cuda_gpu_kern_sum"] = [find_nsys(), "stats", "-r", "cuda_gpu_kern_sum", path]
-    except NsyspipeError as error:
-        benchmark.targets.append((target, "", "0.5", f"not run: {error}"))
-    ours, *theirs = benchmark.time(commands)
-    benchmark.at_most("large export, GB", ours.peak_gb, 1)
-    if theirs:
-        benchmark.at_most(target, ours.wall_s / theirs[0].wall_s, 0.5)
+    share = beside_nsys_stats(benchmark, "5.7 million eager kernels", benchmark.export(8, 8))
+    benchmark.at_most("  their time over nsys stats'", share, 0.5)
+
+
+def replays(benchmark):
+    """A real server's graphs, with its model, so that operators are found too."""
+    path = benchmark.input("replays.sqlite", tile_export, 8, 28, "servers/vllm_dense/trace")
+    manifest = json.loads((SAMPLES / "servers" / "vllm_dense" / "manifest.json").read_text())
+    (config := benchmark.folder / "config.json").write_text(json.dumps(manifest["model_config"]))
+    share = beside_nsys_stats(benchmark, "1,455 replays on 8 ranks", path, "--model", config, "--tp", "1")
+    benchmark.at_most("  their time over nsys stats'", share, 1)
 
 
 def scaling(benchmark):
@@ -122,7 +132,7 @@ def pytorch(benchmark):
 
 
 def main():
-    parts = {part.__name__: part for part in (start_up, large, scaling, pytorch)}
+    parts = {part.__name__: part for part in (start_up, large, replays, scaling, pytorch)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="keep the inputs here, and use them again"
@@ -137,7 +147,10 @@ def main():
             f"{f'{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}':<44}  wall s   CPU s  peak GB  range"
         )
         for name in options.only or parts:
-            parts[name](benchmark)
+            try:
+                parts[name](benchmark)
+            except NsyspipeError as error:  # for want of nsys
+                benchmark.targets.append((name, "", "", f"not run: {error}"))
     print("", *table([("target", "measured", "at most", ""), *benchmark.targets], "<>><"), sep="\n")
     return any(target[-1] == "MISSED" for target in benchmark.targets)
 
