@@ -97,9 +97,8 @@ def analyse(
     overhead = profiler_cost(result, counted)
     result.overhead_ms = overhead.ms
     result.verdict = verdict(result)
-    manifest = replace(
-        manifest, model_config=dict(model_config(manifest, options.floor))
-    )  # cures follow --model
+    # The cures follow --model too.
+    manifest = replace(manifest, model_config=dict(model_config(manifest, options.floor)))
     case = Case(trace, manifest, result, counted, overhead, not any(peer.unmatched for peer in peers))
     result.host_functions = list(case.host.functions)
     result.findings = rank_findings(case)

@@ -65,9 +65,8 @@ def _take(request: Request, progress: Progress) -> Taken:
                 progress.warn(
                     f"{who} also used GPU {user.gpu}, which makes the server's kernels take longer."
                 )
-            with suppress(
-                NsyspipeError
-            ):  # this node's recording is worth having even if another's stop failed
+            # This node's recording is worth having even if another's stop failed.
+            with suppress(NsyspipeError):
                 progress.nodes.meet()
             progress.stage("checking that the server is well")
             well = health(target)

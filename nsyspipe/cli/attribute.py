@@ -1,12 +1,14 @@
 import json
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from nsyspipe.cli import units
+from nsyspipe.cli.analysis_options import Rules, StepKernel, StepMarker
 from nsyspipe.cli.outputs import check_page
 from nsyspipe.cli.progress import progress
 from nsyspipe.errors import NsyspipeError
@@ -14,11 +16,12 @@ from nsyspipe.errors import NsyspipeError
 app = typer.Typer()
 
 # Polars reads this when it is imported. With a heap for each thread, what the readers free is of no use to
-# the analysis, and a tenth of a large trace's time goes to faulting in fresh pages. Huge pages save more.
+# the analysis, and a tenth of a large trace's time goes to faulting in fresh pages.
 _ALLOCATOR = (
-    "narenas:1,dirty_decay_ms:1000,muzzy_decay_ms:0,lg_extent_max_active_fit:20,cache_oblivious:false,"
-    "thp:always"
+    "narenas:1,dirty_decay_ms:1000,muzzy_decay_ms:0,lg_extent_max_active_fit:20,cache_oblivious:false"
 )
+if sys.platform == "linux":  # elsewhere the allocator has no huge pages, and prints a complaint
+    _ALLOCATOR += ",thp:always"
 _FOR_FLOOR = "For the floor, if the manifest does not tell."
 
 
@@ -53,13 +56,9 @@ def attribute(
     layer: Annotated[
         bool, typer.Option("--layer", help="Also list one typical layer, kernel by kernel.")
     ] = False,
-    rules: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Your own kernel rules.")] = None,
-    step_marker: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="A step begins with each NVTX range that matches.")
-    ] = None,
-    step_kernel: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="A step begins with each kernel that matches.")
-    ] = None,
+    rules: Rules = None,
+    step_marker: StepMarker = None,
+    step_kernel: StepKernel = None,
     model: Annotated[
         Path | None, typer.Option(metavar="PATH", help="The model's config.json or folder: adds the floor.")
     ] = None,

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from nsyspipe.cli.analysis_options import Rules
 from nsyspipe.cli.outputs import check_page
 from nsyspipe.cli.progress import progress
 from nsyspipe.errors import NsyspipeError
@@ -29,7 +30,7 @@ def diff(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")] = None,
-    rules: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Your own kernel rules.")] = None,
+    rules: Rules = None,
 ) -> None:
     """Say what changed between two recordings, and whether it is more than noise."""
     from nsyspipe.api.diff import diff_runs

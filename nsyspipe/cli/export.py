@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from nsyspipe.cli.analysis_options import Rules, StepKernel, StepMarker
 from nsyspipe.cli.outputs import check_export
 from nsyspipe.cli.progress import progress
 from nsyspipe.errors import NsyspipeError
@@ -22,13 +23,9 @@ def export(
     steps: Annotated[
         str | None, typer.Option(metavar="FIRST-LAST", help="Only these steps, one step, or `slowest`.")
     ] = None,
-    rules: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Your own kernel rules.")] = None,
-    step_marker: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="A step begins with each NVTX range that matches.")
-    ] = None,
-    step_kernel: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="A step begins with each kernel that matches.")
-    ] = None,
+    rules: Rules = None,
+    step_marker: StepMarker = None,
+    step_kernel: StepKernel = None,
     model: Annotated[
         Path | None,
         typer.Option(metavar="PATH", help="The model's config.json or folder, to name operators."),
