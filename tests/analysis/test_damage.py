@@ -169,7 +169,7 @@ def test_only_prefill(tmp_path, marked):
         with server.range("step[EXTEND bs=1 toks=2048]" if marked else "other"):
             step(server, Model(), "eager", prompt=2048)
     result = attribute(server.write(tmp_path / "t.sqlite"))
-    assert ids(result["warnings"]) == ["no_steps"]
+    assert (result["phase"], result["warnings"]) == ("prefill", [])
     assert result["steps"]["prefill"] == 5
 
 
