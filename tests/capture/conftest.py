@@ -1,3 +1,4 @@
+import re
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -10,14 +11,19 @@ from tests.capture.rig import NSYSPIPE, Rig
 from tests.refserver.running import refserver, wait_for
 
 
+def await_end_of_sessions(folder):
+    """Those of any nsys under `folder`. One ends just after its server, but never if its files have gone."""
+    launch = re.compile(rf"{re.escape(str(folder))}\S*/nsys launch")
+    wait_for(lambda: not any(launch.search(p.command) for p in descendants(read_process(1))))
+
+
 @contextmanager
 def _rig(nsys):
     # Not pytest's folder: nsys puts sockets in TMPDIR, and their paths must be short.
     folder = Path(tempfile.mkdtemp(prefix="rig", dir="/tmp"))
     try:
         yield Rig(folder, nsys)
-        # An attached session ends just after its server, but never if its folder has gone by then.
-        wait_for(lambda: not any(f"{folder}/nsys launch" in p.command for p in descendants(read_process(1))))
+        await_end_of_sessions(folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -16,7 +16,7 @@ import pytest
 
 from nsyspipe.capture.attach import agent
 from nsyspipe.trace.load import load
-from tests.capture.conftest import _rig
+from tests.capture.conftest import _rig, await_end_of_sessions
 from tests.capture.rig import STEP_NS, Rig, manifest_of, outside_client
 from tests.capture.scripted import program
 from tests.refserver.running import Running, process_tree, refserver, title, wait_for
@@ -80,6 +80,8 @@ class Cluster:
 def cluster(nsys, sshd, bare_python, tmp_path):
     with ExitStack() as stack:
         one, two = stack.enter_context(_rig(nsys)), stack.enter_context(_rig(nsys))
+        # The far side's nsys keeps its sessions in the rigs' folders, which must outlast them.
+        stack.callback(await_end_of_sessions, sshd)
         server = stack.enter_context(refserver("--tp", "2", env=one.env))
         flags = ("serve", "--model-path", "m", "--device", "none", "--tp", 4, "--nnodes", 2, "--node-rank", 1)
         node = stack.enter_context(program(tmp_path, "sglang", *flags, code=SECOND_NODE, env=two.env))
