@@ -61,12 +61,15 @@ def _capture(request: Request, take: Callable[[Request, Progress], Taken], progr
     folder = request.folder
     # Once polars is loaded, as after a sweep's first point, a read that Ctrl-C interrupts would go on.
     signal.siginterrupt(signal.SIGINT, True)
+    taken = None
     try:
         taken = take(request, progress)
         return _analyse(folder, taken, progress)
     except TakeFailed as error:
         raise CaptureFailed(f"{error}\n{_salvage(folder)}\n{error.health}", None) from error
     except KeyboardInterrupt:
+        if taken:  # until then, `take` says how the server is
+            progress.say(f"Interrupted while analysing.\n{taken.health}")
         progress.say(_salvage(folder))
         raise
 
@@ -85,9 +88,6 @@ def _analyse(folder: Path, taken: Taken, progress: Progress) -> Attribution:
     except NsyspipeError as error:
         said = f"failed while analysing: {error}\n{_salvage(folder)}\n{taken.health}"
         raise CaptureFailed(said, result) from error
-    except KeyboardInterrupt:
-        progress.say(f"Interrupted while analysing.\n{taken.health}")
-        raise
     return result
 
 
