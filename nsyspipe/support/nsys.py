@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -138,11 +138,11 @@ def export(report: Path, target: Path, nsys: Path | None = None) -> None:
         raise NsyspipeError(f"cannot read {report}: {error.strerror}. Check the path.") from error
     nsys = nsys or find_nsys()
     # An nsys that is killed leaves a journal, and one that Ctrl-C orphans writes on. Both go with the folder.
-    with (
-        replacing(target, 0o600) as partial,
-        tempfile.TemporaryDirectory(prefix=partial.name, dir=partial.parent) as folder,
-    ):
-        written = Path(folder, "export.sqlite").absolute()
+    with replacing(target, 0o600) as partial, ExitStack() as tidy:
+        folder = partial.with_suffix(".export").absolute()
+        tidy.callback(shutil.rmtree, folder, ignore_errors=True)  # first, as Ctrl-C may follow the mkdir
+        folder.mkdir(0o700)
+        written = folder / "export.sqlite"
         command = ["export", "-t", "sqlite", "-f", "true", "-q", "true", "-o", str(written)]
         outcome = run_nsys(nsys, [*command, WITH_PYTHON_STACKS, str(report.absolute())], seconds)
         if outcome.status != 0 and WITH_PYTHON_STACKS in outcome.output:  # an nsys without that flag

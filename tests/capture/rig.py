@@ -6,6 +6,7 @@ Without a GPU nsys records no kernels, so the wrapper plants some in each export
 import json
 import os
 import shlex
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -16,6 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 NSYSPIPE = [sys.executable, "-m", "nsyspipe"]
+# A shell shows both as 130. `python -m` ends by the signal, even a handled one, if it fell inside an `exec`,
+# as when an import defines a dataclass.
+INTERRUPTED = (130, -signal.SIGINT)
 STEP_NS = 5_000_000
 LAYER = ["rms_norm_kernel", "nvjet_tst_64x8_64x16_4x1_v_bz_TNT", "flash_fwd_splitkv_kernel"]
 STEP = ["indexSelectSmallIndex", *LAYER * 4, "argmax_kernel"]

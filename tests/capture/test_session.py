@@ -1,5 +1,6 @@
 """The real nsys, in each situation where its exit status misleads."""
 
+import os
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -103,6 +104,17 @@ def test_a_valid_database_from_a_failed_export_is_not_kept(launched, report, tmp
     rig.before("export", f'"{rig.real_nsys}" "$@"; exit 1')
     with pytest.raises(NsyspipeError, match="a newer nsys recorded it"):
         export(report, tmp_path / "export.sqlite", rig.nsys)
+    assert list(tmp_path.iterdir()) == [report]
+
+
+def test_ctrl_c_just_as_an_export_has_made_its_folder_leaves_nothing(report, nsys, tmp_path, monkeypatch):
+    def make_and_interrupt(*arguments, mkdir=os.mkdir):
+        mkdir(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "mkdir", make_and_interrupt)
+        export(report, tmp_path / "export.sqlite", nsys)
     assert list(tmp_path.iterdir()) == [report]
 
 

@@ -18,7 +18,7 @@ from nsyspipe.capture.request import Request
 from nsyspipe.capture.session import find_session, injection_library, launch_variables
 from nsyspipe.capture.stop import safely
 from nsyspipe.errors import NsyspipeError
-from tests.capture.rig import NSYSPIPE, manifest_of, outside_client
+from tests.capture.rig import INTERRUPTED, NSYSPIPE, manifest_of, outside_client
 from tests.refserver.running import refserver, wait_for
 
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def test_ctrl_c_at_each_stage(rig, ptrace, tmp_path):
                     wait_for(lambda: "export" in rig.calls)
                 os.killpg(command.pid, signal.SIGINT)
                 said = command.stderr.read()
-                assert command.wait() == 130, (stage, said)
+                assert command.wait() in INTERRUPTED, (stage, said)
             assert "Traceback" not in said
             assert "The server is well" in said
             wait_for(lambda: is_over(server))
