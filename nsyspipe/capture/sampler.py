@@ -182,7 +182,8 @@ class _PySpy:
         if len(stacks) < (1 - MAX_FAILED_SHARE) * due:
             raise NsyspipeError(f"py-spy could read only {len(stacks)} of {due} stacks.")
         samples = samples_of(stacks, self.pid, 1000 * self._seconds / due)
-        return replace(samples, failed=due - len(stacks), queued_ms=1000 * self._target_queued)
+        queued_ms = 1000 * (self._queued + self._target_queued)
+        return replace(samples, failed=due - len(stacks), queued_ms=queued_ms)
 
 
 def _queued_seconds(pid: int) -> float:

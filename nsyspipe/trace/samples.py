@@ -33,7 +33,7 @@ class Samples:
     rank: int | None = None  # None for a scheduler that runs beside the ranks
     interval_ms: float  # the time that one sample stands for
     failed: int = 0  # samples that were due, but could not be read
-    queued_ms: float = 0  # how long the process waited for a core meanwhile, where Linux says
+    queued_ms: float = 0  # how long the process and its sampler waited for a core, where Linux says
     step_ms: float | None = None  # the untraced step meanwhile
     frames: list[Frame]
     stacks: list[list[int]]  # positions in `frames`

@@ -153,6 +153,13 @@ def test_garbage_collection_is_called_that():
     assert figures(automatic)["garbage collection"] == pytest.approx(0.3, rel=0.25)
 
 
+@pytest.mark.parametrize(("queued_ms", "named"), [(30, "schedule"), (150, None)])
+def test_no_function_is_blamed_for_what_may_be_a_wait_for_a_core(queued_ms, named):
+    samples = sample(lambda n: USUAL + [(stack("schedule"), 120)] * (n == 9))
+    pause = profile(replace(samples, queued_ms=queued_ms)).pause
+    assert (pause and pause.function.function) == named
+
+
 @pytest.mark.parametrize(("every", "doubt"), [(600, True), (200, False)])
 def test_a_still_pause_that_repeats_in_one_function_is_that_functions(every, doubt):
     pause = profile(sample(lambda n: USUAL + [(stack("compact"), 60)] * (n % every == 3))).pause

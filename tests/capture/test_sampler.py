@@ -45,7 +45,8 @@ def compact_cache():
     time.sleep(0.15)
 
 def tidy():
-    gc.collect()
+    for _ in range(6):  # far longer than a busy machine's own hiccups
+        gc.collect()
 
 def watchdog():
     time.sleep(1000)
@@ -84,7 +85,7 @@ def program(tmp_path):
 @pytest.fixture
 def any_load(monkeypatch):
     """Tests share their cores."""
-    for name, value in dict(CORES_A_SAMPLER=-1000, MAX_QUEUED_SHARE=1, MIN_RATE_SHARE=0).items():
+    for name, value in dict(CORES_A_SAMPLER=-1000, MIN_RATE_SHARE=0, _queued_seconds=lambda pid: 0).items():
         monkeypatch.setattr(sampler, name, value)
 
 
@@ -121,7 +122,7 @@ def test_the_usual_work_the_pause_and_the_wait_are_named(program, any_load):
 
 def test_a_real_collection_is_called_garbage_collection(program, any_load):
     with started(sys.executable, program, "tidy") as pid:
-        sampled = sample({pid: 0}, 1.5)
+        sampled = sample({pid: 0}, 3)
     pause = profile_host(Trace(None, (), samples=tuple(sampled.samples)), {}, step_ms=16).pause
     assert (pause.function.function, pause.function.line) == ("garbage collection", line_of("gc.collect"))
 
@@ -154,6 +155,13 @@ def test_samples_from_a_sampler_that_waited_for_its_core_are_dropped(monkeypatch
     finally:
         os.sched_setaffinity(0, before)
     assert (sampled.samples, "biased" in sampled.problems[0]) == ([], True)
+
+
+def test_the_samplers_own_waits_for_a_core_are_counted(program, any_load, monkeypatch):
+    with started(sys.executable, program, "compact_cache") as pid, sampler.sampling({pid: 0}) as sampled:
+        monkeypatch.setattr(sampler, "_queued_seconds", lambda waiter: 0.01 if waiter == pid else 0.02)
+        time.sleep(0.5)
+    assert sampled.samples[0].queued_ms == pytest.approx(30)
 
 
 def test_an_interruption_leaves_no_sampler(program, any_load):

@@ -92,7 +92,7 @@ def automatic_collections(pauses: Sequence[Run], interval_ms: float, queued_ms: 
 
     It starts wherever an allocation happens to cross its threshold, holds that line still, and takes about as
     long each time. So it shows as still pauses of like length that keep changing their function.
-    So does a thread that loses its core, which `queued_ms` tells apart.
+    So do waits for a core, which `queued_ms` tells apart.
     """
     still = sorted((run for run in pauses if run.still), key=lambda run: len(run.samples))
     counts = Counter(function_of(run.frame) for run in still)

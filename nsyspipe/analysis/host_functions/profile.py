@@ -171,6 +171,10 @@ def _costliest(
     found = []
     for runs in groups.values():
         frames = [frame for frame, run in runs for _ in run.samples]
+        # A process without a core stands still, and a sampler without one catches up in a burst of samples.
+        # Both look like a pause in whatever function was running.
+        if len(frames) * samples.interval_ms <= samples.queued_ms:
+            continue
         (function,) = _tally(frames, sample_ms)
         unexplained = len(runs) == 1 and runs[0][1].still and function.function != GARBAGE_COLLECTION
         mean_ms = len(frames) * samples.interval_ms / len(runs)
