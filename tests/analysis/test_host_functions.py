@@ -153,6 +153,19 @@ def test_garbage_collection_is_called_that():
     assert figures(automatic)["garbage collection"] == pytest.approx(0.3, rel=0.25)
 
 
+def test_short_pauses_elsewhere_do_not_make_a_functions_long_ones_garbage_collection():
+    long, short = [(stack("compact"), 400)], [(stack("log"), 15)]
+    host = profile(sample(lambda n: USUAL + long * (n % 300 == 3) + short * (n % 30 == 9)))
+    assert (host.pause.function.function, host.pause.count) == ("compact", 2)
+
+
+def test_a_call_of_the_collector_keeps_its_line_beside_a_pause_of_like_length():
+    rare = {9: [(stack("tidy", f"{BUILT_IN}:gc.collect"), 90)], 300: [(stack("compact"), 60)]}
+    host = profile(sample(lambda n: USUAL + rare.get(n, [])))
+    assert (host.pause.function.function, host.pause.function.line) == ("garbage collection", 7)
+    assert "compact" in figures(host)
+
+
 @pytest.mark.parametrize(("queued_ms", "named"), [(30, "schedule"), (150, None)])
 def test_no_function_is_blamed_for_what_may_be_a_wait_for_a_core(queued_ms, named):
     samples = sample(lambda n: USUAL + [(stack("schedule"), 120)] * (n == 9))

@@ -95,10 +95,16 @@ def automatic_collections(pauses: Sequence[Run], interval_ms: float, queued_ms: 
     So do waits for a core, which `queued_ms` tells apart.
     """
     still = sorted((run for run in pauses if run.still), key=lambda run: len(run.samples))
-    counts = Counter(function_of(run.frame) for run in still)
-    scattered = [run for run in still if counts[function_of(run.frame)] <= max(1, len(still) / 4)]
+    scattered = _scattered(still)
     typical = len(scattered[len(scattered) // 2].samples) if scattered else 0
-    alike = [run for run in scattered if typical / 2 <= len(run.samples) <= typical * 2]
+    # Among themselves, since many short pauses elsewhere make one function's few long ones look scattered.
+    alike = _scattered([run for run in still if typical / 2 <= len(run.samples) <= typical * 2])
     total_ms = sum(len(run.samples) for run in alike) * interval_ms
     is_collector = len(alike) > 1 and typical * interval_ms >= MIN_COLLECTION_MS and queued_ms < total_ms / 2
     return alike if is_collector else []
+
+
+def _scattered(runs: list[Run]) -> list[Run]:
+    """Without those of any function that has many of them."""
+    counts = Counter(function_of(run.frame) for run in runs)
+    return [run for run in runs if counts[function_of(run.frame)] <= max(1, len(runs) / 4)]

@@ -124,7 +124,9 @@ def _profile(
     pauses = find_pauses(order, samples.interval_ms, step_count)
     # Only py-spy's samples come with what tells a collection from a lost core or a long call of C code.
     untraced = pauses if samples.times_ns is None else []
-    collections = automatic_collections(untraced, samples.interval_ms, samples.queued_ms)
+    called = {i for i, reading in enumerate(order) if reading.activity is Activity.GARBAGE_COLLECTION}
+    uncalled = [run for run in untraced if called.isdisjoint(run.samples)]
+    collections = automatic_collections(uncalled, samples.interval_ms, samples.queued_ms)
     owners = {i: _owner(reading) for i, reading in enumerate(order) if reading.owners}
     for run in collections:
         owners |= dict.fromkeys(run.samples, _COLLECTOR)
