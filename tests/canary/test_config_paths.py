@@ -199,7 +199,7 @@ def test_a_crash_in_a_replay_is_not_clean_and_a_running_replay_is(stacked, tmp_p
         def report_and_crash():
             # A thread brings the log up to date, five times a second.
             logs = Path({str(tmp_path / "logs")!r})
-            while not any('"steps": 1' in log.read_text() for log in logs.glob("*.jsonl")):
+            while not any('"progress", "steps": 1,' in log.read_text() for log in logs.glob("*.jsonl")):
                 time.sleep(0.02)
             subprocess.run([sys.executable, "-m", "nsyspipe", "canary", "report", logs])
             os.kill(os.getpid(), signal.SIGKILL)
@@ -209,6 +209,16 @@ def test_a_crash_in_a_replay_is_not_clean_and_a_running_replay_is(stacked, tmp_p
     assert done.stdout.startswith("CLEAN")
     assert report["verdict"] == "incomplete"
     assert "stops after 1 steps, with later ones unchecked" in report["problems"][0]
+
+
+def test_a_report_during_the_first_replay_does_not_say_that_none_ran(stacked, tmp_path):
+    done, report = stacked(f"""
+        command = [sys.executable, "-m", "nsyspipe", "canary", "report", {str(tmp_path / "logs")!r}]
+        engine.step(slots, lambda: subprocess.run(command))
+    """)
+    assert done.stdout.startswith("NOTHING WATCHED")
+    assert "has begun its first step, which is not checked yet" in done.stdout
+    assert report["verdict"] == "clean"
 
 
 def test_a_transfer_announced_before_the_first_step(stacked):

@@ -146,6 +146,8 @@ def _shortfalls(rank: Event) -> list[str]:
             "its process crashed or was killed, or the log was copied while it ran"
         ]
     if not rank["steps"]:
+        if not rank["settled"]:
+            return [f"{name(rank)} has begun its first step, which is not checked yet"]
         if rank["skipped"]:
             return [f"{name(rank)} skipped all {rank['skipped']} steps: below min_batch, or `when` was false"]
         return [f"{name(rank)} has watched no step: no graph was replayed, or `when` was false"]
