@@ -14,6 +14,8 @@ from nsyspipe.servers import server_named
 
 LEAST_MS = 0.0005  # less prints as zero
 ALL = 10**9
+# Without this warning beside it, the headline's step could be smaller than what a finding saves.
+DOUBTS_THE_HEADLINE = "more_than_tracing"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ EVERYTHING = Room()
 
 
 def headline(result: Attribution) -> Section:
-    return Section(None, [Item(answer(result), "", "strong"), *_circumstances(result)])
+    doubts = [
+        Item("Warning:", each.text, "warning") for each in result.warnings if each.id == DOUBTS_THE_HEADLINE
+    ]
+    return Section(None, [Item(answer(result), "", "strong"), *doubts, *_circumstances(result)])
 
 
 def answer(result: Attribution) -> str:
@@ -180,9 +185,10 @@ def trust(result: Attribution, room: Room = EVERYTHING) -> Section:
     parts: list[Part] = [f"{result.verdict}."]
     if unexplained := _unexplained(result):
         parts.append(Item("Unexplained:", unexplained, "warning", room.first_lines))
-    spelled_out = result.warnings[: room.warnings]
+    warnings = [each for each in result.warnings if each.id != DOUBTS_THE_HEADLINE]
+    spelled_out = warnings[: room.warnings]
     parts += [Item("Warning:", each.text, "warning", room.warning_lines) for each in spelled_out]
-    if rest := result.warnings[room.warnings :]:
+    if rest := warnings[room.warnings :]:
         named = ", ".join(dict.fromkeys(each.id for each in rest))
         parts.append(
             Item("More warnings:" if spelled_out else "Warnings:", f"{named}.", "warning", room.warning_lines)

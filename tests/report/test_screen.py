@@ -88,6 +88,15 @@ def test_the_ledger_has_no_empty_line_and_sums_to_the_step(result):
     assert shown[:2] == [("host_gap", 1.667, 20), ("gemm", 1.117, 13)]
 
 
+def test_a_step_that_the_trace_contradicts_has_its_warning_beside_it():
+    result = nsyspipe.attribute(TRACES / "servers" / "vllm_piecewise", step_ms=2).document
+    assert result.findings[0].ms > result.measured_ms
+    lines = fitted(result, 100)
+    assert lines[0].startswith("A decode step takes 2.00 ms")
+    assert lines[1].startswith("Warning: The traced step exceeds the measured one")
+    assert sum("exceeds the measured" in line for line in lines) == 1
+
+
 def test_the_headline_counts_slow_steps_that_the_measured_step_missed():
     result = nsyspipe.attribute(TRACES / "servers" / "sglang_hovering").document
     headline_ms = float(re.search(r"[\d.]+", fitted(result, 100)[0])[0])
