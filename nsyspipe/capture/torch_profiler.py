@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from nsyspipe.capture.load.counters import await_steps
 from nsyspipe.capture.request import Progress
 from nsyspipe.capture.server.cleanup_guard import CleanupGuard
 from nsyspipe.capture.server.client import NoAnswer
@@ -33,7 +34,7 @@ from nsyspipe.servers.routes import Call, Reply
 TEST_STEPS, TEST_TIMEOUT_S = 5, 30
 SLOWDOWN = 1.25  # of a step under the profiler, until the test has shown it
 UNKNOWN_STEP_MS = 50
-CUT_STEPS = 2  # by the edges of a window that the clock ends
+CUT_STEPS = 2  # by the edges of a window that we end
 LONG_FREEZE_S = 3  # about the longest hold of a capture with nsys
 GUARD_SECONDS = 0.5  # for the process that makes the calls to start
 USE_NSYS = "Capture without --via torch: that way needs no route of the server's."
@@ -145,8 +146,12 @@ class Profiler:
                     traces = self._wait_for_traces(traces_in, old, 1 + time.time() - began)
                 if len(traces) >= self._ranks:
                     profile.dismiss()
+            elif self._server.profiles_front_end:
+                time.sleep(window_s)  # a trace of the counters being read takes minutes to write
             else:
-                time.sleep(window_s)
+                # By the clock alone, a server that has sped up since the test would freeze for longer.
+                await_steps(self._server, steps + CUT_STEPS, window_s)
+            ended = time.time()
         stopped, answered = profile.undone, time.time()
         if len(traces) < self._ranks:
             # An error here may only mean that the step count ended the window first.
@@ -175,7 +180,7 @@ class Profiler:
         if self._routes.stops_itself:
             freeze_s = max(0, *(path.stat().st_mtime - began - recorded_seconds(path) for path in busy))
         else:
-            freeze_s = answered - began - window_s
+            freeze_s = answered - ended
         if began - asked > GUARD_SECONDS + 1:
             progress.note(f"starting its profiler stalled the server for up to {began - asked:.1f} s")
         report = progress.warn if freeze_s > LONG_FREEZE_S else progress.note

@@ -128,6 +128,10 @@ class ServerType:
         """Where its traces go, if that is fixed at launch. `variable` reads its environment."""
         return None
 
+    def profiles_front_end(self, settings: Settings) -> bool:
+        """Whether /start_profile also traces the process that answers requests."""
+        return False
+
     def profile_request(self, steps: int, folder: str) -> dict[str, Any]:
         """The body of /start_profile."""
         return {"output_dir": folder, "num_steps": steps, "activities": ["CPU", "GPU"]}

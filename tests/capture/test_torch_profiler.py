@@ -17,6 +17,7 @@ from nsyspipe.capture.request import Progress
 from nsyspipe.capture.server.discovery import find_server
 from nsyspipe.capture.torch_profiler import TEST_STEPS, Profiler
 from nsyspipe.errors import NsyspipeError
+from tests.capture.load.test_counters import VLLM_NAMES
 from tests.capture.scripted import models, program, scripted
 from tests.refserver.running import refserver, wait_for
 
@@ -104,10 +105,10 @@ def test_401_403_and_404_have_their_cures(running, profile, tmp_path):
 
 
 @pytest.fixture
-def vllm(tmp_path):
+def vllm(tmp_path, request):
     (folder := tmp_path / "traces").mkdir()
     (folder / "rank0.1.pt.trace.json.gz").write_bytes(TRACE)
-    config = json.dumps({"profiler": "torch", "torch_profiler_dir": "traces"})
+    config = json.dumps({"profiler": "torch", "torch_profiler_dir": "traces"} | getattr(request, "param", {}))
     with program(
         tmp_path, "vllm", "serve", "m", "-tp", 2, "--profiler-config", config, cwd=tmp_path
     ) as process:
@@ -133,7 +134,7 @@ def test_vllms_files_are_told_from_old_ones_and_from_the_front_ends(vllm, profil
     assert len(http.bodies("POST /stop_profile")) == 2
 
 
-def test_vllms_window_is_sized_by_the_step_and_its_metrics_are_not_read_while_it_profiles(vllm, tmp_path):
+def test_vllms_window_is_sized_by_the_step_and_a_traced_front_end_is_asked_for_no_metrics(vllm, tmp_path):
     with scripted(writes(vllm.folder, {"rank0": TRACE})) as http:
         server = find_server([vllm.pid], http.url)
         http.received.clear()
@@ -205,6 +206,14 @@ def test_the_servers_user_owns_the_folder_that_it_must_write_to(profile):
     assert http.bodies("POST /stop_profile") == []
 
 
+def trace_of(steps, step_s):
+    marker = {"cat": "user_annotation", "name": "execute_context_0(0)_generation_1(1)"}
+    spans = [{"ts": step * step_s * 1e6, "dur": step_s * 1e6} for step in range(steps)]
+    events = [kind | span for span in spans for kind in (marker, {"cat": "kernel"})]
+    empty = marker | {"name": "execute_context_0(0)_generation_0(0)"}
+    return json.dumps({"traceEvents": events + [empty | span for span in spans]})
+
+
 def clocked(folder, step_s, export_s_a_step):
     """As vLLM 0.26: it records until it is stopped, and answers the stop once the trace is written."""
     began, recorded = [], []
@@ -212,13 +221,8 @@ def clocked(folder, step_s, export_s_a_step):
     def stop(_):
         steps = int((time.monotonic() - began[-1]) / step_s)
         recorded.append(steps)
-        marker = {"cat": "user_annotation", "name": "execute_context_0(0)_generation_1(1)"}
-        spans = [{"ts": step * step_s * 1e6, "dur": step_s * 1e6} for step in range(steps)]
-        events = [kind | span for span in spans for kind in (marker, {"cat": "kernel"})]
-        empty = marker | {"name": "execute_context_0(0)_generation_0(0)"}
-        events += [empty | span for span in spans]
         time.sleep(steps * export_s_a_step)
-        (folder / f"rank0.{time.time_ns()}.pt.trace.json").write_text(json.dumps({"traceEvents": events}))
+        (folder / f"rank0.{time.time_ns()}.pt.trace.json").write_text(trace_of(steps, step_s))
         return ""
 
     start = {"POST /start_profile": lambda _: began.append(time.monotonic()) or ""}
@@ -231,6 +235,31 @@ def test_a_window_that_the_clock_ends_has_about_the_steps_that_were_asked_for(vl
     with scripted(routes) as http:
         Profiler(find_server([vllm.pid], http.url), 1).record(tmp_path, 50, untraced_ms, Progress())
     assert 50 <= recorded[1] <= 70
+
+
+@pytest.mark.parametrize("vllm", [{"ignore_frontend": True}], indirect=True)
+@pytest.mark.parametrize("api_servers", [1, 4])
+def test_a_server_that_speeds_up_after_the_test_records_no_more_steps_for_it(vllm, tmp_path, api_servers):
+    step_counts = []
+
+    def write_trace(_):
+        (vllm.folder / f"rank0.{time.time_ns()}.pt.trace.json").write_text(trace_of(steps=7, step_s=0.2))
+        return ""
+
+    def metrics(_):
+        """Each reading finds eight requests another ten steps on."""
+        step_counts.append(steps := 10 * len(step_counts))
+        values = (8, api_servers * steps, 8 * steps, 0.08 * steps, 8 * steps, 0, 0)
+        return "\n".join(f"vllm:{name} {n}" for name, n in zip(VLLM_NAMES.split(), values, strict=True))
+
+    def start(_):
+        step_counts.clear()
+        return ""
+
+    routes = {"GET /metrics": metrics, "POST /start_profile": start, "POST /stop_profile": write_trace}
+    with scripted(models("vllm") | routes) as http:
+        Profiler(find_server([vllm.pid], http.url), 1).record(tmp_path, 50, 200, Progress(assume_yes=True))
+    assert step_counts[-1] == 60
 
 
 def test_a_long_freeze_is_asked_about_first_and_reported_afterwards(vllm, tmp_path, capsys):

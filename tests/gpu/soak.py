@@ -122,6 +122,7 @@ def summarise(soaked):
     say(
         captures=len(captures),
         first_attaches=sum(capture["attached"] for capture in captures),
+        load=round(os.getloadavg()[1]),  # over the last five minutes
         requests=sum(len(seen.answers) for seen in clients),
         median_and_longest_holds_s=[(statistics.median(held), max(held)) for held in holds],
         **faults,

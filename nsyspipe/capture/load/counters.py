@@ -129,6 +129,26 @@ def _intervals(replica: Sequence[Counters]) -> list[Interval]:
     return found
 
 
+def await_steps(server: Server, steps: int, limit_s: float) -> None:
+    """Until a replica has decoded for so many steps, or the time is up. Slow answers do not prolong it."""
+    deadline, readings = time.monotonic() + limit_s, []
+    while (left := deadline - time.monotonic()) > 0:
+        if reading := server.counters(timeout_s=left):
+            readings.append(reading)
+        if any(_least_steps(replica) >= steps for replica in zip(*readings, strict=False)):
+            return
+        time.sleep(max(0, min(deadline - time.monotonic(), POLL_S, limit_s / PARTS)))
+
+
+def _least_steps(replica: Sequence[Counters]) -> float:
+    """Its own count can be too high: where vLLM has several API servers, each counts the same step."""
+    totals = [each.totals for each in replica if each.totals]
+    if not totals:
+        return 0
+    first, last, most_running = totals[0], totals[-1], max(1, *(each.running for each in replica))
+    return min(last.steps - first.steps, (last.request_steps - first.request_steps) / most_running)
+
+
 def running_on_a_replica(replicas: Sequence[Counters], own_requests: int = 0) -> float:
     """The mean over the replicas that have any. A counter may lag behind the `own_requests` of each."""
     return max(fmean([replica.running for replica in replicas if replica.running] or [0]), own_requests)

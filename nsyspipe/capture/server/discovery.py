@@ -136,6 +136,7 @@ def _describe(server: Server, settings: Settings, processes: list[Process], all_
     server.decode_node = any(has_any(settings, each.decode_node) for each in candidates(server.type))
     server.prefill_node = any(has_any(settings, each.prefill_node) for each in candidates(server.type))
     server.profile_folder = server.type.profile_folder(settings, server.front_end.variable)
+    server.profiles_front_end = server.type.profiles_front_end(settings)
 
 
 def _count_replicas(server: Server, processes: list[Process]) -> None:

@@ -36,6 +36,7 @@ class Server:
     prefill_node: bool = False
     follower: bool = False  # a further node of a server that spans machines
     profile_folder: str | None = None  # for PyTorch traces, where it is fixed at launch
+    profiles_front_end: bool = False
     last_load: tuple[float, int] | None = None  # when it was closed, and the requests that were not its own
     proven_request: dict[str, Any] | None = None  # a short one of ours that it has answered
     notes: list[str] = field(default_factory=list)
@@ -62,10 +63,10 @@ class Server:
             raise NsyspipeError(self.load_refusal)
         return self.client
 
-    def counters(self) -> list[Counters]:
+    def counters(self, timeout_s: float = COUNTERS_TIMEOUT_S) -> list[Counters]:
         if not self.control:
             return []
-        return self.type.read_counters(partial(self.control.ask, timeout_s=COUNTERS_TIMEOUT_S), self.flags)
+        return self.type.read_counters(partial(self.control.ask, timeout_s=timeout_s), self.flags)
 
     def open_requests(self) -> int | None:
         """Running and queued ones, on all replicas. None if the server does not tell."""

@@ -165,6 +165,9 @@ class Vllm(ServerType):
         folder = settings.get("profiler_config.torch_profiler_dir")
         return str(folder) if folder else variable("VLLM_TORCH_PROFILER_DIR")
 
+    def profiles_front_end(self, settings: Settings) -> bool:
+        return settings.get("profiler_config.ignore_frontend") is not True
+
     def profile_request(self, steps: int, folder: str) -> dict[str, Any]:
         return {"max_iterations": steps, "delay_iterations": 0}
 
