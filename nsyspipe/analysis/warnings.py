@@ -53,7 +53,7 @@ def about_the_trace(
         yield Notice(
             "comm_wait_unknown",
             "The files' collectives are too slow to align their clocks on, so the split into comm and "
-            "comm_wait is only as good as their wall clocks. Record all ranks in one session.",
+            "comm_wait is only as good as their wall clocks. Record a machine's ranks in one session.",
         )
 
 

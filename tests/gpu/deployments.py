@@ -150,9 +150,11 @@ def faults_of(case, folder, result):
         yield f"{stepping} ranks have steps"
     if case.label == "one_client" and any(each["id"] == "straggler" for each in result["findings"]):
         yield "an idle replica makes a straggler"
-    asked = {"decode": 50, "prefill": 10}[result["phase"]]
-    if "--via torch" in case.options and not 0.7 * asked <= result["steps"][result["phase"]] <= 1.6 * asked:
-        yield f"{result['steps'][result['phase']]} steps for {asked}"
+    given = re.search(r"--steps (\d+)", case.options)
+    if given or "--via torch" in case.options:
+        asked = int(given[1]) if given else {"decode": 50, "prefill": 10}[result["phase"]]
+        counts = [group["steps"] for group in result["groups"]] or [result["steps"][result["phase"]]]
+        yield from (f"{count} steps for {asked}" for count in counts if not 0.7 <= count / asked <= 1.6)
 
 
 def keep(folder, out):

@@ -14,13 +14,16 @@ SAME_BOUNDARY = 0.35  # two anchors whose boundaries are within this share of a 
 def step_starts(level: Level) -> pl.Series:
     """Positions in launch order, ascending."""
     examples = _boundaries_in_samples(level)
-    best = level.anchors.filter(pl.col("regular") >= level.anchors["regular"][0])
+    # A name that runs twice a step, unevenly, has about the period in its longer spacing.
+    in_units = pl.Series([level.unit_of(marks).count() for marks in level.anchors["marks"]])
+    anchors = level.anchors.filter(in_units < TOLERANCE * level.units.height)
+    best = anchors.filter(pl.col("regular") >= anchors["regular"][0])
     best = best.filter(~pl.col("bursts") | pl.col("bursts").all())
     offsets = [(_offset(marks, examples, level.period), marks) for marks in best["marks"]]
     offset, marks = min(offsets, key=lambda pair: level.period if pair[0] is None else abs(pair[0]))
     starts = marks + (offset or 0)
     # A new batch size or a prefill may lack the first anchor. The others then stand in for it.
-    for marks in level.anchors["marks"]:
+    for marks in anchors["marks"]:
         edges = pl.concat([pl.Series([0, level.ops.height], dtype=starts.dtype), starts]).sort()
         is_long = edges.diff().shift(-1) > TOLERANCE * level.period
         if not is_long.any():

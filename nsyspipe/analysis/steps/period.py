@@ -82,16 +82,12 @@ class Level:
 
     @cached_property
     def traits(self) -> Traits:
-        units = self.ops.select(
-            "name_id", "kind", "line", "call", "in_graph", "pairwise", "from_host", "start_ns", "end_ns"
-        )
+        units = self.ops.select("name_id", "kind", "line", "call", "in_graph", "start_ns", "end_ns")
         mean = (
             pl.concat(units.slice(first, length).with_columns(unit=first) for first, length in self.samples)
-            .with_columns(context=CONTEXT, delivers=DELIVERS, busy_ns=COMPUTE_NS)
+            .with_columns(context=CONTEXT, busy_ns=COMPUTE_NS)
             .group_by("unit")
             .agg(
-                pl.col("delivers").any(),
-                (pl.col("delivers") | pl.col("from_host") | pl.col("pairwise")).any().alias("exchanges"),
                 pl.col("in_graph").mean(),
                 pl.col("busy_ns").max(),
                 repeated=pl.col("context").is_duplicated().mean(),
@@ -101,16 +97,33 @@ class Level:
             .select(pl.exclude("busy_ns").mean(), pl.col("busy_ns").quantile(UNPREEMPTED_QUANTILE, "lower"))
             .row(0, named=True)
         )
-        delivers = mean["delivers"] >= NEARLY_ALL
+        delivers = self._comes_with_each_unit(DELIVERS)
         return Traits(
             delivers,
-            exchanges=mean["exchanges"] >= NEARLY_ALL,
+            exchanges=delivers
+            or self._comes_with_each_unit(DELIVERS | pl.col("from_host") | pl.col("pairwise")),
             # A graph that was recorded without its nodes hides its layers.
             has_layers=mean["repeated"] >= MIN_RECURRING or (delivers and mean["hidden"] >= NEARLY_ALL),
             is_one_graph=mean["largest_launch"] > MIN_ONE_LAUNCH,
             graph_share=mean["in_graph"],
             longest_op_ns=mean["busy_ns"],
         )
+
+    def _comes_with_each_unit(self, happens: pl.Expr) -> bool:
+        """Whether it happens about once for each unit, if not always within it.
+
+        A prefill may launch the anchor before its token is delivered where a decode step does so after.
+        Then one unit has no delivery, and the next has two that are a period apart.
+        """
+        at = self.ops.select(happens.arg_true().cast(pl.Int32)).to_series()
+        unit = self.unit_of(at)
+        is_new = unit.is_first_distinct() | (at.diff() >= self.period / TOLERANCE)
+        return unit.filter(is_new).count() >= NEARLY_ALL * self.units.height
+
+    def unit_of(self, positions: pl.Series) -> pl.Series:
+        """The first position of the unit that each lies in; null outside the units."""
+        firsts = self.spans.select(pl.when(_is_near(pl.col("length"), pl.lit(self.period))).then("first"))
+        return firsts.to_series().gather(position_in(self.marks, positions))
 
     def longest_graph_ns(self) -> pl.Series:
         """For each span, the kernels' time in the longest graph that begins in it and is no mere piece.
