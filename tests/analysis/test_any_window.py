@@ -32,7 +32,7 @@ def test_a_prefill_that_launches_in_another_order_hides_no_steps():
 
 def test_a_kernel_that_runs_twice_a_step_does_not_halve_it():
     result = nsyspipe.attribute(TRACES / "layouts" / "vllm_four_layers").document
-    assert (result.steps.decode, result.step_ms) == (22, pytest.approx(2.41, rel=0.01))
+    assert (result.steps.decode, result.step_ms) == (21, pytest.approx(2.41, rel=0.01))
 
 
 @pytest.mark.slow

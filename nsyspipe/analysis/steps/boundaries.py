@@ -17,7 +17,8 @@ def step_starts(level: Level) -> pl.Series:
     # A name that runs twice a step, unevenly, has about the period in its longer spacing.
     in_units = pl.Series([level.unit_of(marks).count() for marks in level.anchors["marks"]])
     anchors = level.anchors.filter(in_units < TOLERANCE * level.units.height)
-    best = anchors.filter(pl.col("regular") >= anchors["regular"][0])
+    # A burst begins at a varying place. One that the window's edges give a unit more is no better for it.
+    best = anchors.filter(pl.col("regular") >= anchors["regular"][0] - 1)
     best = best.filter(~pl.col("bursts") | pl.col("bursts").all())
     offsets = [(_offset(marks, examples, level.period), marks) for marks in best["marks"]]
     offset, marks = min(offsets, key=lambda pair: level.period if pair[0] is None else abs(pair[0]))

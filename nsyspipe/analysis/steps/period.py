@@ -173,14 +173,18 @@ def _anchors(ops: pl.DataFrame) -> pl.DataFrame:
         ops.select("name_id", marks=pl.int_range(pl.len(), dtype=pl.Int32))
         .group_by("name_id")
         .agg(marks)
-        .with_columns(period=marks.list.diff(null_behavior="drop").list.median(), calls=marks.list.len())
+        .with_columns(gaps=marks.list.diff(null_behavior="drop"), calls=marks.list.len())
+        .with_columns(period=pl.col("gaps").list.median(), closest=pl.col("gaps").list.min())
+        .drop("gaps")
     )
     is_first = pl.col("name_id").ne_missing(pl.col("name_id").shift(1))
     spacing, regular = pl.when(~is_first).then(marks.diff()), pl.col("regular")
+    # Next to the window's start, a name that comes in bursts may be in the middle of one.
+    may_be_cut = (marks < BURST * period) & (pl.col("closest") < BURST * period)
     return (
         names.drop_nulls()
         .explode("marks")
-        .filter(is_first | (spacing >= BURST * period))
+        .filter((is_first & ~may_be_cut) | (spacing >= BURST * period))
         .with_columns(regular=pl.when(_is_near(spacing, period)).then(spacing))
         .group_by("name_id")
         .agg(
