@@ -91,6 +91,13 @@ SERVERS = {
             Case("prefill", "--via torch --phase prefill", result={"phase": "prefill"}),
         ],
     ),
+    "vllm_torch_speeds_up": (
+        lambda name: Vllm(
+            name, "llama_1b", [*VLLM, "--profiler-config", json.dumps(PROFILER)],
+            plant={"scheduler": "faults:slow_until_profiled"},
+        ),
+        [Case("busy", "--via torch --no-load", clients=3, manifest={"via": "torch"})],
+    ),
     "vllm_pause": (
         lambda name: Vllm(
             name, "deployed_dense", [*VLLM, "--max-model-len", "16384"], wrapper=LAUNCH,

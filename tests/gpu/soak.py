@@ -46,6 +46,7 @@ KINDS = {
     "sglang-launched": lambda name: SGLang(name, "qwen3_0.6b", [*GRAPHS, "4"], wrapper=LAUNCH),
     "sglang-tp2": lambda name: sglang_on_ranks(name, 2),
     "sglang-tp4": lambda name: sglang_on_ranks(name, 4),
+    "sglang-tp8": lambda name: sglang_on_ranks(name, 8),
     "vllm": lambda name: Vllm(name, "qwen3_0.6b", VLLM_GRAPHS),
     "vllm-eager": lambda name: Vllm(name, "qwen3_0.6b", ["--enforce-eager", "--max-num-seqs", "4"]),
     "vllm-launched": lambda name: Vllm(name, "qwen3_0.6b", VLLM_GRAPHS, wrapper=LAUNCH),

@@ -24,6 +24,7 @@ from nsyspipe.errors import NsyspipeError
 from nsyspipe.servers.routes import Counters
 
 POLL_S = 0.1
+COUNT_POLL_S = 0.025  # a fast server takes ten steps meanwhile
 MIN_S = 2  # long enough to meet a stall that comes once a second
 PREFER_DECODE_S = 4  # then a mean with prefills in it will do
 MAX_S = 10
@@ -137,7 +138,7 @@ def await_steps(server: Server, steps: int, limit_s: float) -> None:
             readings.append(reading)
         if any(_least_steps(replica) >= steps for replica in zip(*readings, strict=False)):
             return
-        time.sleep(max(0, min(deadline - time.monotonic(), POLL_S, limit_s / PARTS)))
+        time.sleep(max(0, min(deadline - time.monotonic(), COUNT_POLL_S)))
 
 
 def _least_steps(replica: Sequence[Counters]) -> float:

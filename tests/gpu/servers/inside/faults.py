@@ -46,6 +46,12 @@ def pause(_scheduler):
         pass
 
 
+def slow_until_profiled(_scheduler):
+    """30 ms in every step, until a trace lies in the server's `profiles`."""
+    if not any(Path("profiles").glob("*.json*")):
+        time.sleep(0.03)
+
+
 def sync(_runner):
     """Waits for the GPU, which defeats the overlap of scheduler and model."""
     import torch
