@@ -15,7 +15,7 @@ def step_starts(level: Level) -> pl.Series:
     """Positions in launch order, ascending."""
     examples = _boundaries_in_samples(level)
     # A name that runs twice a step, unevenly, has about the period in its longer spacing.
-    in_units = pl.Series([level.unit_of(marks).count() for marks in level.anchors["marks"]])
+    in_units = pl.Series([level.count_in_units(marks) for marks in level.anchors["marks"]])
     anchors = level.anchors.filter(in_units < TOLERANCE * level.units.height)
     # A burst begins at a varying place. One that the window's edges give a unit more is no better for it.
     best = anchors.filter(pl.col("regular") >= anchors["regular"][0] - 1)

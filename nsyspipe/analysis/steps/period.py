@@ -71,9 +71,13 @@ class Level:
         return self.marks.to_frame("first").with_columns(length=pl.col("first").diff().shift(-1))
 
     @cached_property
+    def _is_unit(self) -> pl.Series:
+        return self.spans.select(_is_near(pl.col("length"), pl.lit(self.period))).to_series()
+
+    @cached_property
     def units(self) -> pl.DataFrame:
         """The spans that have about the period's length."""
-        return self.spans.filter(_is_near(pl.col("length"), pl.lit(self.period)))
+        return self.spans.filter(self._is_unit)
 
     @cached_property
     def samples(self) -> list[tuple[int, int]]:
@@ -116,14 +120,11 @@ class Level:
         Then one unit has no delivery, and the next has two that are a period apart.
         """
         at = self.ops.select(happens.arg_true().cast(pl.Int32)).to_series()
-        unit = self.unit_of(at)
-        is_new = unit.is_first_distinct() | (at.diff() >= self.period / TOLERANCE)
-        return unit.filter(is_new).count() >= NEARLY_ALL * self.units.height
+        is_new = position_in(self.marks, at).is_first_distinct() | (at.diff() >= self.period / TOLERANCE)
+        return self.count_in_units(at.filter(is_new)) >= NEARLY_ALL * self.units.height
 
-    def unit_of(self, positions: pl.Series) -> pl.Series:
-        """The first position of the unit that each lies in; null outside the units."""
-        firsts = self.spans.select(pl.when(_is_near(pl.col("length"), pl.lit(self.period))).then("first"))
-        return firsts.to_series().gather(position_in(self.marks, positions))
+    def count_in_units(self, positions: pl.Series) -> int:
+        return int(self._is_unit.gather(position_in(self.marks, positions)).sum())
 
     def longest_graph_ns(self) -> pl.Series:
         """For each span, the kernels' time in the longest graph that begins in it and is no mere piece.
